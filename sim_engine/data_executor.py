@@ -1,0 +1,127 @@
+"""Phase 2: replay a log over a `MemoryStore`, and check the results."""
+
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .dtypes import as_dtype
+from .errors import InputError
+from .findings import Finding
+from .memory_store import MemoryStore, UnwrittenMemoryError
+from .op_log import Entry, Expectation, Free, HostWrite, Launch, OpLog, OpRecord
+from .progress import report_progress
+from .replay.by_batch import LaunchReplay
+from .replay.by_record import RecordReplay
+from .replay.threads import default_thread_count, thread_pool
+from .rounding import decode
+from .tensors import Buffer
+from .tolerance import Lineage, derive_tolerance, trace_lineage
+from .verification import Check, check, excess_error, reachable
+
+
+class DataExecutor:
+    """Runs an `OpLog`, or any `OpRecord`s, in order of `t_start` with ties in log order.
+
+    Ops that no dependence orders may run together, on up to `max_workers` threads. The result does
+    not depend on that number.
+    """
+
+    def __init__(
+        self, op_log: OpLog | Iterable[OpRecord], store: MemoryStore, max_workers: int | None = None
+    ) -> None:
+        self.op_log = op_log if isinstance(op_log, OpLog) else list(op_log)
+        self.store = store
+        self.max_workers = max_workers or default_thread_count()
+        self.checks: list[Check] = []  # one for each expectation met in the log
+        self.findings: list[Finding] = []
+        self.replay_s = 0.0  # host time spent on launches
+        self.position = 0  # how many of the log's entries have been replayed
+        self._launches: list[Launch] = []
+        self._traced = 0  # how many of them `_lineages` accounts for
+        self._lineages: dict[Buffer, Lineage] = {}
+        self._record_lineage = Lineage()
+
+    def run(self) -> None:
+        """Replay the records, or the entries that an `OpLog` has gained since the last call."""
+        with thread_pool(self.max_workers) as pool:
+            if isinstance(self.op_log, OpLog):
+                while self.position < len(self.op_log.entries):
+                    self._replay(self.op_log.entries[self.position], pool)
+                    self.position += 1
+            else:
+                replay = RecordReplay(self.store, pool)
+                replay.run(self.op_log)
+                self._record_lineage = replay.lineage
+
+    def _replay(self, entry: Entry, pool: Executor | None) -> None:
+        if isinstance(entry, HostWrite):
+            entry.apply(self.store)
+        elif isinstance(entry, Launch):
+            progress = partial(report_progress, f"replaying {entry.kernel.name}")
+            began = time.perf_counter()
+            self.findings += LaunchReplay(entry, self.store, pool).run(progress)
+            self.replay_s += time.perf_counter() - began
+            self._launches.append(entry)
+        elif isinstance(entry, Expectation):
+            tensor = entry.tensor
+            actual = decode(tensor.within(self.store.bytes_of(tensor.buffer)), tensor.dtype)
+            lineage = self._current_lineages().get(tensor.buffer, Lineage())
+            self.checks.append(check(actual, entry, lineage, self._launches))
+        elif isinstance(entry, Free):
+            self.store.release(entry.buffer)
+
+    def _current_lineages(self) -> dict[Buffer, Lineage]:
+        for launch in self._launches[self._traced :]:
+            trace_lineage(launch.kernel, self._lineages)
+        self._traced = len(self._launches)
+        return self._lineages
+
+    def verify(
+        self,
+        expected: Mapping[tuple[str, int], ArrayLike],
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> dict[str, bool]:
+        """Whether memory at each (space, address) matches its golden array, keyed like "hbm:0x0".
+
+        Unwritten memory and a wrong size do not match. `docs/verification.md` gives the default tolerance.
+        """
+        check_tolerances(rtol, atol)
+        return {
+            f"{space}:{address:#x}": self._matches(space, address, np.asarray(golden), rtol, atol)
+            for (space, address), golden in expected.items()
+        }
+
+    def _matches(
+        self, space: str, address: int, golden: np.ndarray, rtol: float | None, atol: float | None
+    ) -> bool:
+        layout = self.store.layout(space, address)
+        shape, dtype = layout or (golden.shape, as_dtype(golden.dtype))
+        if [size for size in shape if size != 1] != [size for size in golden.shape if size != 1]:
+            flat = len(shape) == 1 or golden.ndim == 1
+            if not (flat and np.prod(shape) == golden.size):
+                return False
+        try:
+            actual = decode(self.store.read_stored(space, address, golden.shape, dtype)[0], dtype)
+        except UnwrittenMemoryError:
+            return False
+        lineage = self._record_lineage.joined(
+            *(
+                lineage
+                for buffer, lineage in self._current_lineages().items()
+                if buffer.space == space and 0 <= address - buffer.address < buffer.nbytes
+            )
+        )
+        golden = reachable(golden, dtype)
+        tolerance = derive_tolerance(golden, dtype, lineage, rtol, atol)
+        return not excess_error(actual, golden, tolerance, equal_nan=False)[0].any()
+
+
+def check_tolerances(rtol: float | None, atol: float | None) -> None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not 0 <= value < np.inf:
+            raise InputError(f"{name} must be a finite number, zero or more, not {value}.")

@@ -1,0 +1,151 @@
+"""The engine: it owns the op log, drives Phase 1 through a machine, and runs Phase 2 on request."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from .data_executor import DataExecutor
+from .errors import DoesNotFitError
+from .hazards import written_buffers
+from .memory_store import MemoryStore
+from .op_log import Allocate, Expectation, Free, HostWrite, Launch, OpLog
+from .program import TracedKernel
+from .rounding import Array
+from .tensors import Buffer, TensorView
+from .timing import LaunchTiming
+from .units import PS_PER_NS, format_bytes
+
+_ALIGNMENT_BYTES = 4096
+
+
+class Machine(Protocol):
+    """A chip's timing model. It sees addresses and shapes, and never a value."""
+
+    @property
+    def hbm_capacity_bytes(self) -> int: ...
+
+    def time_launch(self, kernel: TracedKernel, trial: bool = False) -> LaunchTiming:
+        """Simulate a launch. A `trial` leaves no trace, not even in a cache."""
+
+
+class Engine:
+    def __init__(self, machine: Machine, threads: int | None = None, op_log: OpLog | None = None) -> None:
+        self.machine = machine
+        self.op_log = OpLog() if op_log is None else op_log
+        self.memory_store = MemoryStore()
+        self.executor = DataExecutor(self.op_log, self.memory_store, threads)
+        self.now_ps = 0.0
+        self.phase1_s = 0.0
+        self.phase2_s = 0.0
+        self.buffers: dict[Buffer, None] = {}  # the live ones, by address
+        self._next_address = 0
+        self._live_bytes = 0
+        # What Phase 2 has yet to apply to each buffer, and what is known of it meanwhile.
+        self._pending: dict[Buffer, list[HostWrite] | None] = {}
+        self._previews: dict[Buffer, Array] = {}
+        self._assumed: dict[Buffer, Array] = {}
+
+    def allocate(self, name: str, nbytes: int, chip: int = 0) -> Buffer:
+        capacity = self.machine.hbm_capacity_bytes
+        if self._live_bytes + nbytes > capacity:
+            raise DoesNotFitError(
+                f"tensor '{name}' needs {format_bytes(nbytes)}, but {format_bytes(capacity - self._live_bytes)} "
+                f"of the chip's {format_bytes(capacity)} of HBM is free. "
+                "Use smaller tensors, or raise hbm.capacity_gib or hbm.stacks."
+            )
+        buffer = Buffer(name, self._next_address, nbytes, chip)
+        self._next_address += -(-max(nbytes, 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self._live_bytes += nbytes
+        self.buffers[buffer] = None
+        self._pending[buffer] = None
+        self.op_log.entries.append(Allocate(buffer))
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        del self.buffers[buffer]
+        self._live_bytes -= buffer.nbytes
+        for known in (self._pending, self._previews, self._assumed):
+            known.pop(buffer, None)
+        self.op_log.entries.append(Free(buffer))
+
+    def host_write(self, tensor: TensorView, source: Array | Callable[[], Array]) -> HostWrite:
+        entry, buffer = HostWrite(tensor, source), tensor.buffer
+        self.op_log.entries.append(entry)
+        self._previews.pop(buffer, None)
+        if tensor.is_dense and tensor.size * tensor.dtype.itemsize >= buffer.nbytes:
+            self._pending[buffer] = [entry]
+        elif (earlier := self._pending.setdefault(buffer, [])) is not None:
+            earlier.append(entry)
+        return entry
+
+    def assume(self, tensor: TensorView, stored: Array) -> None:
+        """Let the tracer steer by these values while the tensor's own are unknown."""
+        if tensor.buffer not in self._assumed:
+            self._assumed[tensor.buffer] = np.zeros(tensor.buffer.nbytes, np.uint8)
+        tensor.within(self._assumed[tensor.buffer])[...] = stored
+
+    def forget_assumption(self, buffer: Buffer) -> None:
+        self._assumed.pop(buffer, None)
+
+    def expect(self, expectation: Expectation) -> None:
+        self.op_log.entries.append(expectation)
+
+    def launch(self, kernel: TracedKernel, repeat: int = 1) -> Launch:
+        """Phase 1 of one launch."""
+        began = time.perf_counter()
+        launch = Launch(kernel, self.machine.time_launch(kernel), self.now_ps, repeat)
+        self.op_log.entries.append(launch)
+        self.now_ps += launch.timing.duration_ps * repeat
+        for buffer in written_buffers(kernel):
+            self._pending[buffer] = None
+            self._previews.pop(buffer, None)
+        self.phase1_s += time.perf_counter() - began
+        return launch
+
+    def time_trial(self, kernel: TracedKernel) -> float:
+        """The nanoseconds that a launch would take. Nothing is logged."""
+        began = time.perf_counter()
+        duration_ps = self.machine.time_launch(kernel, trial=True).duration_ps
+        self.phase1_s += time.perf_counter() - began
+        return duration_ps / PS_PER_NS
+
+    def replay(self) -> None:
+        """Phase 2 of everything logged so far. Making inputs and comparing results are not counted in it."""
+        if self.executor.position == len(self.op_log.entries):
+            return
+        self.executor.run()
+        self.phase2_s = self.executor.replay_s
+        self._pending.clear()
+        self._previews.clear()
+
+    def has_pending(self, buffer: Buffer) -> bool:
+        """Whether Phase 2 has yet to bring the buffer up to date."""
+        return buffer in self._pending
+
+    def is_placeholder(self, buffer: Buffer) -> bool:
+        return self._pending.get(buffer, ()) is None
+
+    def known_bytes(self, buffer: Buffer) -> Array | None:
+        """The buffer's present contents, or None while they are a placeholder. Do not change them."""
+        if buffer not in self._pending:
+            return self.memory_store.bytes_of(buffer)
+        writes = self._pending[buffer]
+        if writes is None or any(write.source is None for write in writes):
+            return None
+        if buffer not in self._previews:
+            first = writes[0].tensor
+            overwritten = first.size * first.dtype.itemsize >= buffer.nbytes and first.is_dense
+            raw = (
+                np.empty(buffer.nbytes, np.uint8)
+                if overwritten
+                else self.memory_store.bytes_of(buffer).copy()
+            )
+            for write in writes:
+                write.tensor.within(raw)[...] = write.values()
+            self._previews[buffer] = raw
+        return self._previews[buffer]
+
+    def assumed_bytes(self, buffer: Buffer) -> Array | None:
+        return self._assumed.get(buffer)

@@ -1,0 +1,46 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TapeinError(Exception):
+    exit_status = 2
+
+
+class InputError(TapeinError, ValueError):
+    """A file, key, parameter or argument is wrong."""
+
+
+class LimitError(InputError):
+    """The job is past one of the stated size limits."""
+
+
+class DoesNotFitError(InputError):
+    """A kernel needs more TCM, or the tensors more HBM, than the chip has."""
+
+
+class KernelError(TapeinError):
+    """A kernel breaks a rule of the language. `file` and `line` are set once the line is known."""
+
+    def __init__(self, message: str, file: str = "", line: int = 0) -> None:
+        super().__init__(message, file, line)
+        self.message, self.file, self.line = message, file, line
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}" if self.file else self.message
+
+
+class DeadlockError(KernelError):
+    """Programs wait for something that will never happen."""
+
+    exit_status = 1
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    known = sorted(choices)
+    near = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.6)
+    if near:
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -1,0 +1,178 @@
+"""The op log on disk: a zip of `log.json` and `arrays.bin`. Opening one never runs code.
+
+`log.json` holds `format`, `version`, `about` and `objects`, a flat table in which each object is its
+class name and its fields. A field refers to an earlier object, or to a range of `arrays.bin`.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import zipfile
+import zlib
+from typing import IO, Any
+
+import numpy as np
+
+from .access import Access, Mask
+from .dtypes import DType, as_dtype
+from .errors import InputError, LimitError
+from .files import StrPath, write_atomically
+from .log_checks import check_log
+from .op_log import Allocate, Expectation, Free, HostWrite, Launch, OpLog
+from .program import Group, Op, Operand, Site, TracedKernel
+from .rounding import to_computed
+from .tensors import Buffer, TensorView
+from .timing import GroupTiming, LaunchTiming, Placement
+from .units import format_bytes
+
+FORMAT = "tapein-op-log"
+VERSION = 1
+MOST_JSON_BYTES = 1 << 30
+MOST_ARRAY_BYTES = 64 << 30
+
+# The only classes that a file can name. A field added to one needs a default, so that old files open.
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (
+        *(Allocate, Free, HostWrite, Launch, Expectation, Buffer, TensorView, Access, Mask),
+        *(TracedKernel, Group, Op, Operand, Site, LaunchTiming, GroupTiming, Placement),
+    )
+}
+
+
+class _Encoder:
+    def __init__(self, arrays: IO[bytes], with_data: bool) -> None:
+        self.arrays, self.with_data = arrays, with_data
+        self.written_bytes = 0
+        self.objects: list[Any] = []
+        self.seen: dict[int, tuple[Any, Any]] = {}  # holds each object too, so that its id stays its own
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, DType):
+            return {"dtype": value.name}
+        if isinstance(value, tuple):
+            return [self.encode(item) for item in value]
+        if isinstance(value, list):
+            return {"list": [self.encode(item) for item in value]}
+        if isinstance(value, dict):
+            return {"dict": {key: self.encode(item) for key, item in value.items()}}
+        if id(value) not in self.seen:
+            self.seen[id(value)] = (
+                value,
+                self._array(value) if isinstance(value, np.ndarray) else self._object(value),
+            )
+        return self.seen[id(value)][1]
+
+    def _array(self, array: np.ndarray) -> dict[str, Any]:
+        plain = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        self.arrays.write(plain.reshape(-1).view(np.uint8).data)
+        self.written_bytes += plain.nbytes
+        return {"array": [plain.dtype.str, array.shape, self.written_bytes - plain.nbytes]}
+
+    def _object(self, value: Any) -> dict[str, int]:
+        fields = {}
+        for field in dataclasses.fields(value):
+            if isinstance(value, HostWrite) and field.name == "source":
+                kept = self.with_data and value.source is not None
+                fields["source"] = self._array(value.values()) if kept else None
+            elif field.name == "golden":
+                fields["golden"] = self._array(to_computed(value.golden))
+            else:
+                fields[field.name] = self.encode(getattr(value, field.name))
+        self.objects.append([type(value).__name__, fields])
+        return {"object": len(self.objects) - 1}
+
+
+def save_log(log: OpLog, path: StrPath) -> None:
+    """Write the log. Inputs are included if it has goldens to check them against."""
+    with_data = any(isinstance(entry, Expectation) for entry in log.entries)
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with archive.open(zipfile.ZipInfo("arrays.bin"), "w", force_zip64=True) as arrays:
+            encoder = _Encoder(arrays, with_data)
+            entries = encoder.encode(log.entries)
+        header = {"format": FORMAT, "version": VERSION, "about": log.about}
+        document = json.dumps(
+            {**header, "objects": encoder.objects, "entries": entries}, separators=(",", ":")
+        )
+        archive.writestr(zipfile.ZipInfo("log.json"), document, zipfile.ZIP_DEFLATED)
+
+
+class _Decoder:
+    def __init__(self, arrays: bytes) -> None:
+        self.arrays = arrays
+        self.objects: list[Any] = []
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(self.decode(item) for item in value)
+        if not isinstance(value, dict):
+            return value
+        ((tag, body),) = value.items()
+        if tag == "object":
+            return self.objects[body]
+        if tag == "dtype":
+            return as_dtype(body)
+        if tag == "list":
+            return [self.decode(item) for item in body]
+        if tag == "dict":
+            return {key: self.decode(item) for key, item in body.items()}
+        spelling, shape, offset = value["array"]
+        dtype = np.dtype(spelling)
+        if dtype.kind not in "biuf":
+            raise ValueError(f"an array has the dtype {dtype}")
+        array = np.frombuffer(self.arrays, dtype, math.prod(shape), offset).reshape(shape)
+        return array if array.flags.aligned else array.copy()
+
+
+def load_log(path: StrPath) -> OpLog:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            document = json.loads(_member(archive, "log.json", MOST_JSON_BYTES, path))
+            _check_version(document, path)
+            # Arrays are stored as they are, so a larger claim than the file itself is a lie.
+            decoder = _Decoder(
+                _member(archive, "arrays.bin", min(MOST_ARRAY_BYTES, 64 * os.path.getsize(path)), path)
+            )
+        for name, fields in document["objects"]:
+            decoder.objects.append(
+                _CLASSES[name](**{key: decoder.decode(item) for key, item in fields.items()})
+            )
+        log = OpLog(decoder.decode(document["entries"]), dict(document["about"]))
+        check_log(log)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot read the op log {path}: {error.strerror}. Check the path.") from None
+    except _RefusedError as error:
+        raise error.args[0] from None
+    except (
+        *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
+        *(LookupError, ValueError, TypeError, AttributeError, ArithmeticError),
+    ) as error:
+        raise InputError(
+            f"{path} is damaged, cut short or not an op log ({error}). Make it again with 'tapein run --save-log'."
+        ) from None
+    return log
+
+
+class _RefusedError(Exception):
+    """Carries a precise error past the handler for damaged files."""
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit_bytes: int, path: StrPath) -> bytes:
+    if archive.getinfo(name).file_size > limit_bytes:
+        raise _RefusedError(
+            LimitError(f"{path}: {name} claims more than the limit of {format_bytes(limit_bytes)}.")
+        )
+    return archive.read(name)
+
+
+def _check_version(document: dict[str, Any], path: StrPath) -> None:
+    if document["format"] != FORMAT:
+        raise ValueError(f"its format is '{document['format']}'")
+    if document["version"] > VERSION:
+        message = f"{path} is an op log of version {document['version']}; this tapein reads up to {VERSION}. Upgrade tapein."
+        raise _RefusedError(InputError(message))

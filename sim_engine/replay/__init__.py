@@ -1,0 +1,1 @@
+"""The parts of Phase 2 behind `DataExecutor`."""

@@ -1,0 +1,205 @@
+"""Replaying a launch by value ids, one template across many programs in each NumPy call."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+
+import numpy as np
+
+from .. import lanes
+from ..access import pick
+from ..dtypes import DType
+from ..findings import Finding
+from ..hazards import programs_conflict, written_buffers
+from ..memory_store import MemoryStore
+from ..op_log import Launch
+from ..ops import OPS, apply_views, evaluate
+from ..program import Group, Op, format_program
+from ..records import in_time_order
+from ..rounding import Array, decode
+from ..tensors import Buffer
+from .dot_chains import join_dot_chains
+
+# A batch's largest value has about this many elements: enough to hide Python, few enough to stay in cache.
+_BATCH_ELEMENTS = 1 << 17
+# Below this much work, handing batches to threads costs more than it saves.
+_THREADED_ELEMENTS = 1 << 19
+
+Values = list[Array | None]
+
+
+class _Plan:
+    """The ops of a group that must run, and after each the values that are no longer needed."""
+
+    def __init__(self, ops: list[Op | None]) -> None:
+        self.ops = ops
+        self.last_use: dict[int, int] = {}
+        for index, op in enumerate(ops):
+            if op is not None:
+                self.last_use[index] = index
+                self.last_use.update(dict.fromkeys(op.sources, index))
+        self.dying: list[list[int]] = [[] for _ in ops]
+        for value, index in self.last_use.items():
+            self.dying[index].append(value)
+        sizes = [math.prod(op.shape) for op in ops if op is not None]
+        self.largest, self.elements = max(sizes, default=1), sum(sizes)
+
+
+class LaunchReplay:
+    """Phase 2 of one launch. The result is the same for any number of threads."""
+
+    def __init__(self, launch: Launch, store: MemoryStore, pool: Executor | None) -> None:
+        self.launch, self.kernel, self.pool = launch, launch.kernel, pool
+        self.written: Collection[Buffer] = written_buffers(self.kernel)
+        self.memory: dict[tuple[Buffer, DType], Array] = {}
+        self.decoded: dict[tuple[Buffer, DType], Array] = {}
+        self._found: dict[tuple[str, str, int], tuple[int, Finding]] = {}
+        self._printed: list[tuple[int, int, str]] = []
+        self._attach(store)
+
+    def _attach(self, store: MemoryStore) -> None:
+        loaded: Counter[tuple[Buffer, DType]] = Counter()
+        for group in self.kernel.groups:
+            for op in group.ops:
+                if op.access:
+                    key = op.access.tensor.buffer, op.dtype
+                    if key not in loaded:
+                        self.memory[key] = lanes.elements_of(store.bytes_of(key[0]), op.dtype)
+                        store.describe(op.access.tensor)
+                    loaded[key] += len(group) * math.prod(op.shape)
+        # A narrow float that is read again and again is widened once.
+        for key, flat in self.memory.items():
+            if key[1].is_narrow_float and key[0] not in self.written and loaded[key] >= 2 * len(flat):
+                self.decoded[key] = self._widen(flat, key[1])
+
+    def _widen(self, flat: Array, dtype: DType) -> Array:
+        wide = np.empty(len(flat), np.float32)
+
+        def fill(first: int) -> None:
+            wide[first : first + _BATCH_ELEMENTS] = decode(flat[first : first + _BATCH_ELEMENTS], dtype)
+
+        firsts = range(0, len(flat), _BATCH_ELEMENTS)
+        list((self.pool.map if self.pool and len(flat) >= _THREADED_ELEMENTS else map)(fill, firsts))
+        return wide
+
+    def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
+        if self.kernel.cooperative or programs_conflict(self.kernel):
+            self._run_in_log_order(progress)
+        else:
+            self._run_in_batches(progress)
+        for _, _, text in sorted(self._printed):
+            print(text, file=sys.stdout)
+        return [finding for _, (_, finding) in sorted(self._found.items())]
+
+    def _run_in_batches(self, progress: Callable[[int, int], None]) -> None:
+        batches, elements, has_atomics = [], 0, False
+        for group in self.kernel.groups:
+            plan = _Plan(join_dot_chains(group.ops, self.written))
+            size = max(1, _BATCH_ELEMENTS // plan.largest)
+            batches += [
+                (group, plan, slice(i, min(i + size, len(group)))) for i in range(0, len(group), size)
+            ]
+            elements += plan.elements * len(group)
+            has_atomics = has_atomics or any(op.name == "atomic" for op in group.ops)
+        # Atomics commute, but their rounding depends on the order, which one thread keeps fixed.
+        threaded = self.pool is not None and not has_atomics and elements >= _THREADED_ELEMENTS
+        run = self.pool.map if self.pool and threaded else map
+        for done, _ in enumerate(run(self._run_batch, batches), 1):
+            progress(done, len(batches))
+
+    def _run_batch(self, batch: tuple[Group, _Plan, slice]) -> None:
+        group, plan, rows = batch
+        values: Values = [None] * len(plan.ops)
+        with np.errstate(all="ignore"):
+            for index, op in enumerate(plan.ops):
+                if op is not None:
+                    self._step(group, plan, rows, index, op, values)
+
+    def _run_in_log_order(self, progress: Callable[[int, int], None]) -> None:
+        groups, total = self.kernel.groups, self.kernel.op_count
+        # Units overlap, so a value's last reader in the program need not be its last in time.
+        readers = [Counter(source for op in group.ops for source in op.sources) for group in groups]
+        running: dict[tuple[int, int], tuple[Values, Counter[int]]] = {}
+        with np.errstate(all="ignore"):
+            for done, (number, row, index) in enumerate(in_time_order(self.launch)):
+                group = groups[number]
+                if (number, row) not in running:
+                    running[number, row] = [None] * len(group.ops), readers[number].copy()
+                values, unread = running[number, row]
+                op = group.ops[index]
+                self._step(group, None, slice(row, row + 1), index, op, values)
+                unread.subtract(op.sources)
+                for value in (index, *op.sources):
+                    if not unread[value]:
+                        values[value] = None
+                unread[-1] += 1
+                if unread[-1] == len(group.ops):
+                    del running[number, row]
+                if done % 4096 == 0:
+                    progress(done, total)
+
+    def _step(
+        self, group: Group, plan: _Plan | None, rows: slice, index: int, op: Op, values: Values
+    ) -> None:
+        operands = []
+        for operand in op.operands:
+            held = values[operand.source] if operand.constant is None else pick(operand.constant, rows)
+            assert held is not None
+            operands.append(apply_views(held, operand.views) if operand.views else held)
+        if op.access is not None:
+            value = self._transfer(op, rows, operands)
+        elif OPS[op.name].function is None:
+            self._report(group, rows, index, op, operands)
+            value = None
+        else:
+            value = evaluate(op.name, operands, op.attrs, op.dtype)
+        if op.steered is not None and value is not None:
+            self._compare_steering(group, rows, op, value)
+        values[index] = value
+        if plan is not None:
+            for dead in plan.dying[index]:
+                values[dead] = None
+
+    def _transfer(self, op: Op, rows: slice, operands: list[Array]) -> Array | None:
+        assert op.access is not None
+        key = op.access.tensor.buffer, op.dtype
+        access, count = op.access.select(rows), rows.stop - rows.start
+        if key[0] in self.written:
+            return lanes.perform(op.name, self.memory[key], access, count, operands, op.attrs)
+        decoded = key in self.decoded
+        flat = self.decoded[key] if decoded else self.memory[key]
+        return lanes.read(flat, access, count, operands[0] if operands else None, decoded)
+
+    def _report(self, group: Group, rows: slice, index: int, op: Op, operands: list[Array]) -> None:
+        for row in range(rows.stop - rows.start):
+            program = int(group.programs[rows.start + row])
+            shown = [operand[row % len(operand)] for operand in operands]
+            if op.name == "print":
+                style = {"int": hex} if op.attrs["hex"] else None
+                text = " ".join(np.array2string(np.asarray(x), formatter=style) for x in shown)  # type: ignore[arg-type]
+                line = f"pid ({format_program(self.kernel.grid, program)}) {op.attrs['message']} {text}"
+                self._printed.append((program, index, line.rstrip()))
+            elif not shown[0].all():
+                self._add("device_assert", op, program, f"failed the assertion '{op.attrs['message']}'")
+
+    def _compare_steering(self, group: Group, rows: slice, op: Op, value: Array) -> None:
+        assert op.steered is not None
+        seen = pick(op.steered, rows)
+        differs = (value != seen) & ((value == value) | (seen == seen))
+        if differs.any():
+            program = int(group.programs[rows.start + int(np.argwhere(differs)[0][0])])
+            self._add(
+                "steering_mismatch",
+                op,
+                program,
+                "steered by a value that differs in the replay, so its addresses and branches cannot be "
+                "trusted. Another program wrote what it read, or dev.assume was given other values",
+            )
+
+    def _add(self, kind: str, op: Op, program: int, text: str) -> None:
+        key = kind, op.site.file, op.site.line
+        if key not in self._found or program < self._found[key][0]:
+            message = f"program {format_program(self.kernel.grid, program)} {text}."
+            self._found[key] = program, Finding(kind, "error", op.site.file, op.site.line, message)

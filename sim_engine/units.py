@@ -1,0 +1,31 @@
+"""Quantities as people read them."""
+
+PS_PER_NS = 1000.0
+
+
+def _scaled(value: float, step: float, names: tuple[str, ...]) -> str:
+    for name in names[:-1]:
+        if abs(value) < step:
+            return f"{value:.4g} {name}"
+        value /= step
+    return f"{value:.4g} {names[-1]}"
+
+
+def format_ns(time_ns: float) -> str:
+    return _scaled(time_ns, 1000, ("ns", "us", "ms", "s"))
+
+
+def format_bytes(nbytes: float) -> str:
+    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def format_rate(per_second: float, unit: str) -> str:
+    return _scaled(per_second, 1000, tuple(f"{prefix}{unit}/s" for prefix in ("", "k", "M", "G", "T", "P")))
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
