@@ -1,0 +1,213 @@
+"""A chip as frozen, validated data. Every key is a physical quantity of one part, with its unit.
+
+A key's description is the comment that `tapein chips` prints. The defaults make up `npu16`.
+"""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+MOST_PES = 4096
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+_Number = BeforeValidator(_not_a_flag)
+_Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Count = Annotated[int, Field(gt=0, le=1 << 30), _Number]
+Whole = Annotated[int, Field(ge=0, le=1 << 30), _Number]
+Rate = Annotated[float, Field(gt=0, ge=1e-6, le=1e12), _Number]
+Amount = Annotated[float, Field(ge=0, le=1e9), _Number]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Pe(Section):
+    """The processing elements, all alike."""
+
+    count: Count = _key(16, "PEs on the chip", le=MOST_PES)
+    tcm_kib: Rate = _key(2048, "scratchpad of each PE")
+    register_kib: Amount = _key(0, "register file; if above 0, the TCM holds only loaded dot operands")
+    spill_bytes_per_cycle: Rate = _key(64, "speed of moving values that overflow the register file")
+    max_programs: Count = _key(8, "programs resident on a PE at once, room permitting", le=64)
+    stages: Count = _key(
+        3, "buffers for a load in a loop, room permitting, if the kernel does not say", le=64
+    )
+    dispatch_cycles: Amount = _key(20, "delay before each program starts")
+
+
+class Matrix(Section):
+    """The matrix unit of each PE: `count` systolic arrays that share the folds of a dot."""
+
+    rows: Count = _key(64, "rows of one array", le=1 << 16)
+    cols: Count = _key(64, "columns of one array", le=1 << 16)
+    count: Count = _key(1, "arrays in the unit", le=1024)
+    dataflow: Annotated[Literal["os", "ws", "is"], _Word] = _key(
+        "os", "what stays in the array: os (output), ws (weight) or is (input)"
+    )
+    overlap_folds: bool = _key(True, "whether a fold fills while the one before it drains")
+    sustained: Rate = _key(1.0, "share of the clock that the unit holds under load", le=1)
+    rate_8bit: Rate = _key(2.0, "products per cell per cycle on 8-bit inputs; 16-bit inputs make 1")
+    rate_32bit: Rate = _key(0.25, "the same on 32-bit inputs")
+    rate_64bit: Rate = _key(0.0625, "the same on 64-bit inputs")
+    tf32: bool = _key(False, "whether f32 dots read only 10 mantissa bits, unless a kernel asks for ieee")
+    rate_tf32: Rate = _key(0.5, "products per cell per cycle in tf32")
+
+
+class Vector(Section):
+    """The vector unit of each PE."""
+
+    lanes: Count = _key(512, "elements per cycle for plain arithmetic")
+    special_lanes: Count = _key(256, "elements per cycle for exp, log, sqrt and reciprocals")
+    startup_cycles: Amount = _key(2, "fixed cost of each op")
+
+
+class Dma(Section):
+    """The DMA engine of each PE. It reads and writes at once."""
+
+    bytes_per_cycle: Rate = _key(256, "speed in each direction")
+    setup_cycles: Amount = _key(4, "fixed cost of each transfer")
+    cycles_per_run: Amount = _key(0.5, "time to issue one run of consecutive bytes")
+    window_kib: Rate = _key(128, "most bytes of one transfer in flight", ge=0.125)
+
+
+class Noc(Section):
+    """The network between the PEs and the memory ports."""
+
+    topology: Annotated[Literal["mesh", "torus", "ring", "crossbar"], _Word] = _key(
+        "mesh", "mesh, torus, ring or crossbar"
+    )
+    rows: Count | None = _key(None, "rows of a mesh or torus; follows pe.count unless given")
+    cols: Count | None = _key(None, "columns of a mesh or torus; follows pe.count unless given")
+    link_bytes_per_cycle: Rate = _key(256, "speed of each link in each direction")
+    hop_cycles: Amount = _key(2, "latency of each link")
+
+
+class Cache(Section):
+    """A write-through cache shared by all PEs, at the memory ports."""
+
+    size_mib: Amount = _key(0, "capacity; 0 for a chip without one")
+    bandwidth_gb_s: Rate = _key(4096, "total speed")
+    latency_ns: Amount = _key(50, "latency of a hit, apart from the NoC")
+
+
+class Hbm(Section):
+    """The DRAM. Setting `stacks` scales whichever of the three totals are not set beside it."""
+
+    stacks: Count = _key(4, "stacks or packages", le=256)
+    bandwidth_gb_s: Rate = _key(1640, "total peak speed, in 10^9 bytes a second")
+    capacity_gib: Rate = _key(64, "total capacity")
+    channels: Count = _key(32, "total independent channels", le=4096)
+    ports_per_stack: Count = _key(2, "places where each stack joins the NoC", le=64)
+    latency_ns: Amount = _key(120, "latency of an idle read, apart from the NoC")
+    request_bytes: Count = _key(32, "smallest amount that a channel moves", le=4096)
+    interleave: Annotated[Literal["hashed", "plain"], _Word] = _key(
+        "hashed", "hashed spreads every transfer evenly; plain takes channel and bank from address bits"
+    )
+    interleave_bytes: Count = _key(2048, "consecutive bytes that lie in one row of one channel", le=1 << 20)
+    banks: Count = _key(16, "banks of each channel", le=256)
+    activate_ns: Amount = _key(1.875, "least time between row openings in a channel (tFAW / 4)")
+    row_cycle_ns: Amount = _key(48, "least time between row openings in a bank (tRC)")
+    read_row_ns: Amount = _key(31, "time to open and close a row around reads")
+    write_row_ns: Amount = _key(48, "time to open and close a row around writes")
+    refresh_ns: Amount = _key(300, "time lost to each refresh, with closing and reopening rows")
+    refresh_interval_ns: Rate = _key(3900, "time from one refresh to the next")
+    turnaround_ns: Amount = _key(13, "time lost by a channel in turning from reads to writes and back")
+    write_batch_bytes: Count = _key(4096, "writes that a channel gathers before it turns")
+
+    @property
+    def sustained_bytes_per_ns(self) -> float:
+        return self.bandwidth_gb_s * (1 - self.refresh_ns / self.refresh_interval_ns)
+
+
+class Chip(Section):
+    format_version: Count = _key(FORMAT_VERSION, "version of this file's format")
+    name: str = _key("chip", "name shown in results")
+    description: str = _key("", "one line about the chip")
+    clock_ghz: Rate = _key(1.0, "clock of the PEs and the NoC", ge=1e-3, le=1000)
+    launch_overhead_ns: Amount = _key(500, "time from the end of one launch to the start of the next")
+    pe: Pe = Pe()
+    matrix: Matrix = Matrix()
+    vector: Vector = Vector()
+    dma: Dma = Dma()
+    noc: Noc = Noc()
+    cache: Cache = Cache()
+    hbm: Hbm = Hbm()
+    sources: dict[str, str] = _key({}, "where each key's value comes from")
+    fitted: tuple[str, ...] = _key((), "keys that were fitted to measurements")
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        noc, count = self.noc, self.pe.count
+        given = {key: size for key, size in (("noc.rows", noc.rows), ("noc.cols", noc.cols)) if size}
+        product = math.prod(given.values())
+        if count % product or (len(given) == 2 and product != count):
+            mesh = " and ".join(f"{key} = {size}" for key, size in given.items())
+            raise ValueError(
+                f"pe.count = {count} does not fill a mesh with {mesh}. "
+                "Change one of them, or leave out noc.rows and noc.cols"
+            )
+        if self.hbm.refresh_ns >= self.hbm.refresh_interval_ns:
+            raise ValueError("hbm.refresh_ns must be less than hbm.refresh_interval_ns")
+        return self
+
+    @property
+    def mesh_shape(self) -> tuple[int, int]:
+        """Rows and columns of routers. Left to itself it is nearly square, perhaps with spare routers."""
+        count, rows, cols = self.pe.count, self.noc.rows, self.noc.cols
+        cols = cols or (count // rows if rows else math.isqrt(count - 1) + 1)
+        return -(-count // cols), cols
+
+    @property
+    def cycle_ps(self) -> float:
+        return 1000 / self.clock_ghz
+
+    @property
+    def tcm_bytes(self) -> int:
+        return int(self.pe.tcm_kib * 1024)
+
+    @property
+    def register_bytes(self) -> int:
+        return int(self.pe.register_kib * 1024)
+
+    def matrix_rate(self, itemsize: int, tf32: bool = False) -> float:
+        """Products that one cell makes in a cycle, on inputs of `itemsize` bytes."""
+        matrix = self.matrix
+        if tf32:
+            return matrix.rate_tf32
+        return {1: matrix.rate_8bit, 2: 1.0, 4: matrix.rate_32bit, 8: matrix.rate_64bit}[itemsize]
+
+    def matrix_flops_per_ns(self, itemsize: int, tf32: bool = False) -> float:
+        """The sustained rate of all PEs together."""
+        cells = self.pe.count * self.matrix.count * self.matrix.rows * self.matrix.cols
+        return 2 * cells * self.matrix_rate(itemsize, tf32) * self.clock_ghz * self.matrix.sustained
+
+    def value_of(self, key: str) -> Any:
+        """The value of a dotted key such as "pe.count"."""
+        found: Any = self
+        for part in key.split("."):
+            found = getattr(found, part)
+        return found
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default)
+    for name, field in Chip.model_fields.items()
+    if isinstance(field.default, Section)
+}
+KEYS: tuple[str, ...] = (
+    *(name for name in Chip.model_fields if name not in SECTIONS),
+    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
+)

@@ -1,0 +1,187 @@
+"""Chips from presets, TOML files and overrides, and back to commented TOML."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sim_engine.errors import InputError, LimitError, suggest
+from sim_engine.files import StrPath, read_text
+
+from .chip import FORMAT_VERSION, KEYS, SECTIONS, Chip, Section
+
+DEFAULT_CHIP = "npu16"
+MOST_EXTENDS = 16
+_PRESETS = Path(__file__).parent / "presets"
+_PER_STACK = ("hbm.bandwidth_gb_s", "hbm.capacity_gib", "hbm.channels")
+_NOT_HARDWARE = ("format_version", "name", "description", "sources", "fitted")
+
+ChipLike = Chip | StrPath
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def load_chip(chip: ChipLike = DEFAULT_CHIP, overrides: Mapping[str, Any] | None = None) -> Chip:
+    """A preset by name or a TOML file by path, with dotted keys such as "pe.count" overridden."""
+    if not isinstance(chip, Chip | str | os.PathLike):
+        raise InputError(f"a chip is a preset's name or a file's path, not {chip!r}.")
+    loaded = chip if isinstance(chip, Chip) else _load(os.fspath(chip), Path(), ())
+    return _layered(loaded, _flatten(overrides, "override"), "override") if overrides else loaded
+
+
+def _load(name: str, folder: Path, chain: tuple[Path, ...]) -> Chip:
+    if name.strip().lower() in preset_names():
+        return _preset(name.strip().lower())
+    path = folder / os.path.expanduser(name)
+    if not os.path.exists(path) and not path.suffix and os.sep not in name:
+        where = f"{chain[-1]}: extends an " if chain else ""
+        raise InputError(
+            f"{where}unknown chip '{name}'. {suggest(name, preset_names())} A file's path works too."
+        )
+    return _read(path, chain)
+
+
+@cache
+def _preset(name: str) -> Chip:
+    return _read(_PRESETS / f"{name}.toml", ())
+
+
+def _read(path: Path, chain: tuple[Path, ...]) -> Chip:
+    text = read_text(path, "chip file")
+    if any(path.samefile(earlier) for earlier in chain):
+        raise InputError(
+            f"chip files extend each other in a circle: {' -> '.join(map(str, (*chain, path)))}."
+        )
+    if len(chain) > MOST_EXTENDS:
+        raise LimitError(
+            f"{chain[0]}: more than {MOST_EXTENDS} files extend one another. Merge some of them."
+        )
+    try:
+        settings = _flatten(tomllib.loads(text), str(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. 'tapein chips npu16' prints a good file."
+        ) from None
+    version = settings.get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}; this tapein reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    if not settings:
+        raise InputError(f"{path} is empty. 'tapein chips npu16' prints a chip file to start from.")
+    parent = settings.pop("extends", None)
+    if parent is not None and not isinstance(parent, str):
+        raise InputError(
+            f"{path}: extends must be a preset's name or a file's path in quotes, not {parent!r}."
+        )
+    base = Chip() if parent is None else _load(parent, path.parent, (*chain, path))
+    return _layered(base, {"name": path.stem, "description": "", **settings}, str(path))
+
+
+def _flatten(table: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for raw_key, value in table.items():
+        key = prefix + str(raw_key).strip().lower().replace("-", "_")
+        if isinstance(value, Mapping) and key == "sources":
+            found = {key: _flatten(value, origin)}
+        elif isinstance(value, Mapping) and key not in KEYS:
+            found = _flatten(value, origin, f"{key}.")
+        else:
+            found = {key: value}
+        for twice in found.keys() & flat.keys():
+            raise InputError(f"{origin}: {twice} is given twice. Keep one.")
+        flat |= found
+    return flat
+
+
+def _layered(base: Chip, settings: dict[str, Any], origin: str) -> Chip:
+    """`base` with `settings` on top. Keys that follow another key move with it, unless set too."""
+    for key in (*settings, *_notes(settings, "sources"), *_notes(settings, "fitted")):
+        if key not in KEYS and key not in (SECTIONS if key not in settings else ()):
+            same_name = [known for known in KEYS if known.endswith("." + str(key).rpartition(".")[2])]
+            advice = f"Did you mean '{same_name[0]}'?" if len(same_name) == 1 else suggest(str(key), KEYS)
+            raise InputError(f"{origin}: unknown chip key '{key}'. {advice}")
+    values = _flatten(base.model_dump(), origin)
+    if settings.keys() & {"pe.count", "noc.rows", "noc.cols"}:
+        values |= {"noc.rows": None, "noc.cols": None}
+    changed = {key for key, value in settings.items() if value != values[key]}
+    values["fitted"] = [key for key in base.fitted if key not in changed]
+    sources = {key: text for key, text in base.sources.items() if key not in changed}
+    values |= {"sources": sources} | settings
+    if isinstance(settings.get("sources"), dict):
+        values["sources"] = sources | settings["sources"]
+    chip = _validated(values, origin)
+    scale = chip.hbm.stacks / base.hbm.stacks
+    if scale == 1:
+        return chip
+    for key in _PER_STACK:
+        if key not in settings:
+            values[key] = max(1, round(values[key] * scale)) if key == "hbm.channels" else values[key] * scale
+    return _validated(values, origin)
+
+
+def _notes(settings: dict[str, Any], name: str) -> list[Any]:
+    found = settings.get(name)
+    return [str(key) for key in found] if isinstance(found, dict | list | tuple) else []
+
+
+def _validated(values: dict[str, Any], origin: str) -> Chip:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Chip.model_validate(nested)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            key = ".".join(map(str, problem["loc"]))
+            problems.append(f"{key} = {str(problem['input'])[:40]}: {text}" if key else text)
+        raise InputError(f"{origin}: {'; '.join(problems)}.") from None
+
+
+def chip_to_toml(chip: Chip) -> str:
+    """A file that loads as `chip` again, with every key explained."""
+    lines = ["# A tapein chip. Edit it, then pass it with --chip. Keys left out take npu16's values."]
+    lines += _section_lines(chip, "", chip)
+    for name, section in SECTIONS.items():
+        lines += ["", f"# {(section.__doc__ or '').replace('`', '')}", f"[{name}]"]
+        lines += _section_lines(getattr(chip, name), f"{name}.", chip)
+    if chip.sources:
+        lines += ["", "# Where the values come from.", "[sources]"]
+        lines += [f"{_literal(key)} = {_literal(text)}" for key, text in chip.sources.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _section_lines(section: Section, prefix: str, chip: Chip) -> list[str]:
+    lines = []
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, Section | dict) or value == ():
+            continue
+        if value is None:
+            setting = f"# {name} = {chip.mesh_shape[name == 'cols']}"
+        else:
+            setting = f"{name} = {_literal(value)}"
+        fitted = " (fitted)" if prefix + name in chip.fitted else ""
+        lines.append(f"{setting:<30}  # {field.description}{fitted}")
+    return lines
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def hardware_keys() -> list[str]:
+    """The keys that can change a result."""
+    return [key for key in KEYS if key not in _NOT_HARDWARE]

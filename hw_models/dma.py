@@ -1,0 +1,116 @@
+"""The transfers of a launch, sorted into kinds that cost the same, for all programs at once."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sim_engine.access import Access, unique_rows
+from sim_engine.program import Group, TracedKernel
+from sim_engine.rounding import Array
+from sim_engine.runs import traffic
+from sim_engine.tensors import Buffer
+
+from .chip import Chip
+from .hbm import Dram, Spread
+
+# Odd multipliers that mix a tile's address and shape into one 64-bit name.
+_MIX = np.int64(0x2545F4914F6CDD1D)
+
+
+class Transfer(NamedTuple):
+    buffer: Buffer
+    is_write: bool
+    nbytes: int  # asked for
+    covered_bytes: int  # moved, with the gaps inside runs
+    runs: int
+    spread: Spread | None  # under plain interleave
+
+
+@dataclass
+class GroupTransfers:
+    """Columns for each transfer op of a group, by its index."""
+
+    kinds: dict[int, Array]  # indices into `Transfers.kinds`
+    tiles: dict[int, Array]  # names for the cache: equal when the same bytes are meant
+
+
+class Transfers:
+    def __init__(self, kernel: TracedKernel, chip: Chip, dram: Dram) -> None:
+        self._granule, self._dram = chip.hbm.request_bytes, dram
+        self._named = chip.cache.size_mib > 0
+        self._numbers: dict[Transfer, int] = {}
+        self._plain: dict[tuple[object, ...], Array] = {}
+        self.reach: dict[Buffer, tuple[int, int]] = {}  # the bytes of each buffer that are read
+        self.groups = [self._of_group(group) for group in kernel.groups]
+        self.kinds = list(self._numbers)
+        self.nbytes = np.array([kind.nbytes for kind in self.kinds], np.int64)
+        self.total_bytes: Counter[bool] = Counter()
+        for group, found in zip(kernel.groups, self.groups):
+            for index, kinds in found.kinds.items():
+                total = int(self.nbytes[kinds].sum()) * (len(group) // len(kinds))
+                self.total_bytes[group.ops[index].writes_memory] += total
+        self._kernel = kernel
+
+    def _of_group(self, group: Group) -> GroupTransfers:
+        found = GroupTransfers({}, {})
+        for index, op in enumerate(group.ops):
+            access = op.access
+            if access is None:
+                continue
+            found.kinds[index] = self._kinds_of(access, len(group), op.writes_memory)
+            if self._named:
+                found.tiles[index] = _tile_names(access)
+            if not op.writes_memory:
+                buffer, item = access.tensor.buffer, access.dtype.itemsize
+                low, high = self.reach.get(buffer, (buffer.nbytes, 0))
+                self.reach[buffer] = min(low, max(access.low * item, 0)), max(high, access.high * item)
+        return found
+
+    def _kinds_of(self, access: Access, count: int, is_write: bool) -> Array:
+        alike = access.mask is None and access.is_strided and self._dram.is_hashed
+        key = access.tensor.buffer, is_write, access.dtype, access.shape, access.strides
+        if alike and key in self._plain:
+            return self._plain[key]
+        columns = list(traffic(access, count, self._granule))
+        spreads: list[Spread] | list[None] = [None]
+        which = np.zeros(1, np.int64)
+        if not self._dram.is_hashed:
+            spreads, which = self._dram.spreads(access, count, is_write)
+        rows, inverse = unique_rows([*columns, which])
+        kinds = [Transfer(key[0], is_write, row[0], row[1], row[2], spreads[row[3]]) for row in rows]
+        numbers = np.array([self._numbers.setdefault(kind, len(self._numbers)) for kind in kinds], np.int32)
+        if alike:
+            self._plain[key] = numbers
+        return numbers[inverse]
+
+    def distinct_tiles(self) -> dict[Buffer, tuple[Array, Array]]:
+        """For each buffer that is read, the names of its distinct tiles and the bytes of each."""
+        found = defaultdict(list)
+        for group, transfers in zip(self._kernel.groups, self.groups):
+            for index, tiles in transfers.tiles.items():
+                op, kinds = group.ops[index], transfers.kinds[index]
+                if op.access and not op.writes_memory:
+                    names, first = np.unique(tiles, return_index=True)
+                    found[op.access.tensor.buffer].append((names, self.nbytes[kinds[first % len(kinds)]]))
+        distinct = {}
+        for buffer, pairs in found.items():
+            names, first = np.unique(np.concatenate([names for names, _ in pairs]), return_index=True)
+            distinct[buffer] = names, np.concatenate([sizes for _, sizes in pairs])[first]
+        return distinct
+
+
+def _tile_names(access: Access) -> Array:
+    item = access.dtype.itemsize
+    axes = sorted(
+        (stride * item, size) for stride, size in zip(access.strides, access.shape) if stride and size > 1
+    )
+    names = (access.base * item + access.tensor.buffer.address) * _MIX + (hash((item, *axes)) >> 1)
+    bounds = [] if access.mask is None else [*access.mask.starts, *access.mask.stops, *access.mask.terms]
+    for position, part in enumerate((*access.terms, *bounds)):
+        if part is not None:
+            flat = part.reshape(len(part), -1)
+            weights = (np.arange(1, flat.shape[1] + 1) + (position << 24)) * _MIX
+            names = names + (flat * (weights ^ (weights >> 29))).sum(axis=1)
+    return names

@@ -1,0 +1,118 @@
+"""The network on chip: routers and links as a networkx graph, and the links that a transfer crosses."""
+
+from functools import cached_property, lru_cache
+from itertools import pairwise, product
+
+import networkx as nx
+import numpy as np
+
+from sim_engine.rounding import Array
+
+from .chip import Chip
+
+Router = tuple[int, int] | str
+
+
+class Network:
+    """Routes are dimension-ordered: a shortest path along the row, then one along the column."""
+
+    def __init__(self, topology: str, shape: tuple[int, int], pe_count: int, port_count: int) -> None:
+        self.is_crossbar = topology == "crossbar"
+        self.pe_routers: list[Router]
+        self.port_routers: list[Router]
+        if self.is_crossbar:
+            self.pe_routers = [f"pe{pe}" for pe in range(pe_count)]
+            self.port_routers = [f"port{port}" for port in range(port_count)]
+            self.graph = nx.star_graph(["switch", *self.pe_routers, *self.port_routers]).to_directed()
+        else:
+            rows, cols = (1, pe_count) if topology == "ring" else shape
+            line = nx.path_graph if topology == "mesh" else nx.cycle_graph
+            self._column, self._row = line(rows), line(cols)
+            self.graph = nx.cartesian_product(self._column, self._row).to_directed()
+            self.graph.remove_edges_from(list(nx.selfloop_edges(self.graph)))
+            self.pe_routers = [divmod(pe, cols) for pe in range(pe_count)]
+            self.port_routers = _place_ports(rows, cols, port_count)
+        self.links: dict[tuple[Router, Router], int] = {edge: i for i, edge in enumerate(self.graph.edges)}
+        self.link_names = [f"{_name(source)}>{_name(target)}" for source, target in self.links]
+        self._paths: dict[tuple[bool, int], dict[int, list[int]]] = {}
+        self._routes: dict[tuple[Router, Router], list[int]] = {}
+        self._port_links: dict[bool, Array] = {}
+        self._even_shares: dict[tuple[int, bool], tuple[Array, Array, float]] = {}
+
+    def route(self, source: Router, target: Router) -> list[int]:
+        """The links from one router to another, in order."""
+        if (source, target) not in self._routes:
+            if isinstance(source, str) or isinstance(target, str):
+                routers: list[Router] = [source, "switch", target] if source != target else []
+            else:
+                routers = [(source[0], col) for col in self._path(True, source[1], target[1])]
+                routers += [(row, target[1]) for row in self._path(False, source[0], target[0])[1:]]
+            self._routes[source, target] = [self.links[hop] for hop in pairwise(routers)]
+        return self._routes[source, target]
+
+    def _path(self, along_row: bool, source: int, target: int) -> list[int]:
+        if (along_row, source) not in self._paths:
+            line = self._row if along_row else self._column
+            self._paths[along_row, source] = nx.single_source_shortest_path(line, source)
+        return self._paths[along_row, source][target]
+
+    def shares(self, pe: int, is_write: bool, port_shares: Array | None = None) -> tuple[Array, Array, float]:
+        """The links between a PE and memory, the share of a transfer's bytes on each, and its mean hops.
+
+        The bytes are spread over the memory ports as in `port_shares`, or else evenly.
+        """
+        if port_shares is None:
+            if (pe, is_write) not in self._even_shares:
+                even = np.full(len(self.port_routers), 1 / len(self.port_routers))
+                self._even_shares[pe, is_write] = self.shares(pe, is_write, even)
+            return self._even_shares[pe, is_write]
+        home = self.pe_routers[pe]
+        if self.is_crossbar:
+            return self._crossbar_shares(home, is_write, port_shares)
+        load: dict[int, float] = {}
+        for port, share in zip(self.port_routers, port_shares.tolist()):
+            for link in (self.route(home, port) if is_write else self.route(port, home)) if share else ():
+                load[link] = load.get(link, 0.0) + share
+        return np.array(list(load), np.int64), np.array(list(load.values())), sum(load.values())
+
+    @cached_property
+    def even_load(self) -> tuple[Array, Array]:
+        """For each link: the largest share of any evenly spread transfer, and how many engines use it."""
+        largest, users = np.zeros(len(self.links)), np.zeros(len(self.links), np.int64)
+        for pe, is_write in product(range(len(self.pe_routers)), (False, True)):
+            links, shares, _ = self.shares(pe, is_write)
+            largest[links] = np.maximum(largest[links], shares)
+            users[links] += 1
+        return largest, users
+
+    def _crossbar_shares(
+        self, home: Router, is_write: bool, port_shares: Array
+    ) -> tuple[Array, Array, float]:
+        # Every PE meets the same links at the ports, so one PE's routes serve for all.
+        if is_write not in self._port_links:
+            ends = [(self.pe_routers[0], port) for port in self.port_routers]
+            links = [self.route(*pair)[1] if is_write else self.route(*pair[::-1])[0] for pair in ends]
+            self._port_links[is_write] = np.array([*links, 0])
+        crossed = self._port_links[is_write].copy()
+        crossed[-1] = self.links[(home, "switch") if is_write else ("switch", home)]
+        return crossed, np.append(port_shares, 1.0), 2.0
+
+
+def _place_ports(rows: int, cols: int, count: int) -> list[Router]:
+    """Evenly along the west and east edges, where each row carries its own port's reads."""
+    if rows == 1:
+        return [(0, (2 * port + 1) * cols // (2 * count)) for port in range(count)]
+    edge = [(row, 0) for row in range(rows)] + [(row, cols - 1) for row in reversed(range(rows))]
+    return [edge[(2 * port + 1) * len(edge) // (2 * count)] for port in range(count)]
+
+
+def _name(router: Router) -> str:
+    return router if isinstance(router, str) else f"{router[0]},{router[1]}"
+
+
+_shared_network = lru_cache(maxsize=8)(Network)
+
+
+def network_of(chip: Chip) -> Network:
+    ports = min(chip.hbm.stacks * chip.hbm.ports_per_stack, chip.hbm.channels)
+    return _shared_network(chip.noc.topology, chip.mesh_shape, chip.pe.count, ports)

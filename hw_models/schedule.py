@@ -1,0 +1,149 @@
+"""What a compiler would decide for a group: the order of issue, prefetch depth and room for values."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from sim_engine.errors import DoesNotFitError
+from sim_engine.hazards import earlier_conflicts
+from sim_engine.program import Group, Site, TracedKernel
+from sim_engine.timing import Placement, Unit
+from sim_engine.units import format_bytes
+
+from .chip import Chip
+from .tcm import Layout, describe_peak, lay_out
+
+_MATRIX, _VECTOR, _DMA = int(Unit.MATRIX), int(Unit.VECTOR), int(Unit.DMA)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    order: list[int]  # the ops as the program issues them
+    placement: Placement
+
+
+def schedule_group(group: Group, kernel: TracedKernel, chip: Chip) -> Schedule:
+    """The deepest prefetch that fits, unless the kernel names its own."""
+    planner = _Planner(group, kernel.cooperative, chip.register_bytes > 0)
+    depths = (
+        [kernel.num_stages] if kernel.num_stages else range(chip.pe.stages if planner.loops else 1, 0, -1)
+    )
+    attempts = [(stages, True) for stages in depths] + [(depths[-1], False)]
+    for stages, hoist in attempts:
+        order, layout = planner.plan(stages, hoist)
+        # Fewer stages cannot save registers where all staged loads lie in the TCM.
+        may_spill = not hoist or not planner.loads_to_registers
+        if layout.tcm_bytes <= chip.tcm_bytes and (may_spill or layout.register_bytes <= chip.register_bytes):
+            return Schedule(order, planner.placement(layout, stages, chip.register_bytes))
+    fewer = "lower num_stages, " if stages > 1 else ""
+    raise DoesNotFitError(
+        f"{group.ops[0].site.file}: kernel '{kernel.name}' needs {format_bytes(layout.tcm_bytes)} of TCM, but a PE "
+        f"has {format_bytes(chip.tcm_bytes)}. What fills it:\n{describe_peak(group.ops, layout)}\n"
+        f"Use smaller blocks, {fewer}or raise pe.tcm_kib."
+    )
+
+
+class _Planner:
+    def __init__(self, group: Group, cooperative: bool, has_registers: bool) -> None:
+        self.ops = ops = group.ops
+        self.units = [_DMA if op.access else _MATRIX if op.name == "dot" else _VECTOR for op in ops]
+        self.readers: list[list[int]] = [[] for _ in ops]
+        self.needs: list[list[int]] = []
+        self.visits: dict[Site, list[int]] = defaultdict(list)
+        conflicts = earlier_conflicts(group)
+        for index, op in enumerate(ops):
+            used = {*op.sources, *op.steers}
+            for value in used:
+                self.readers[value].append(index)
+            self.needs.append([*used, *op.guards, *conflicts.get(index, ())])
+            if op.name == "load":
+                self.visits[op.site].append(index)
+        if cooperative:
+            self._fence_synchronisation()
+        self.loops = any(len(visits) > 1 for visits in self.visits.values())
+        fed = {operand.source for op in ops if op.name == "dot" for operand in op.operands[:2]}
+        self.in_registers = [
+            has_registers and not (op.name == "load" and i in fed) for i, op in enumerate(ops)
+        ]
+        self.loads_to_registers = any(self.in_registers[visits[0]] for visits in self.visits.values())
+
+    def _fence_synchronisation(self) -> None:
+        """An op that other programs can see waits for the transfers before it, and holds back the rest."""
+        since: list[int] = []
+        fence: list[int] = []
+        for index, op in enumerate(self.ops):
+            if op.access is None:
+                continue
+            self.needs[index] += fence
+            if op.name == "atomic" or op.after or op.attrs.get("shared"):
+                self.needs[index] += since
+                since, fence = [], [index]
+            else:
+                since.append(index)
+
+    def plan(self, stages: int, hoist: bool) -> tuple[list[int], Layout]:
+        takes_over = {}
+        for site, visits in self.visits.items():
+            for earlier, load in zip(visits, visits[site.stages or stages :]):
+                # A value that the kernel still needs keeps its buffer, and the load gets a new one.
+                readers = self.readers[earlier]
+                if not readers or readers[-1] < load:
+                    takes_over[load] = earlier
+        order = self._issue_order(takes_over, stages) if hoist else list(range(len(self.ops)))
+        return order, lay_out(self.ops, order, self.readers, takes_over, self.in_registers)
+
+    def _issue_order(self, takes_over: dict[int, int], stages: int) -> list[int]:
+        """Program order, with each load moved up to just after the last thing that must precede it.
+
+        A staged load follows the readers of the buffer that it takes over. Any other load stays behind
+        the transfer before it, so that a value does not hold room for long before it is used.
+        """
+        slots = list(range(len(self.ops)))  # the op after which each one is issued
+        first_visits = {
+            load: visits[0]
+            for site, visits in self.visits.items()
+            for load in visits[1 : site.stages or stages]
+        }
+        transfer = -1
+        for index, op in enumerate(self.ops):
+            if op.name == "load":
+                earlier = takes_over.get(index)
+                if earlier is not None:
+                    before = [earlier, *self.readers[earlier]]
+                else:
+                    before = [first_visits.get(index, transfer)]
+                slots[index] = max(
+                    slots[other] if other >= 0 else -1 for other in (*before, *self.needs[index])
+                )
+            if op.access:
+                transfer = index if transfer < 0 or slots[index] >= slots[transfer] else transfer
+        return sorted(range(len(self.ops)), key=slots.__getitem__)
+
+    def placement(self, layout: Layout, stages: int, register_bytes: int) -> Placement:
+        waits = [self._waits(index, reused) for index, reused in enumerate(layout.reuses)]
+        spilled = max(layout.register_bytes - register_bytes, 0)
+        return Placement(
+            np.array(self.units, np.uint8),
+            np.array(layout.addresses, np.int64),
+            np.array(self.in_registers, bool),
+            waits,
+            layout.tcm_bytes,
+            layout.register_bytes - spilled,
+            spilled,
+            stages,
+        )
+
+    def _waits(self, index: int, reused: tuple[int, ...]) -> tuple[int, ...]:
+        """Compute units run in order, so only the latest op on each matters, and none on the op's own."""
+        units, latest, transfers = self.units, [-1, -1], set()
+        for other in (*self.needs[index], *reused):
+            if units[other] == _DMA:
+                transfers.add(other)
+            elif other > latest[units[other]]:
+                latest[units[other]] = other
+        transfers.discard(index)
+        return (
+            *sorted(transfers),
+            *(op for unit, op in enumerate(latest) if op >= 0 and unit != units[index]),
+        )

@@ -1,0 +1,133 @@
+"""Room for a program's values, in the TCM and, on chips that have one, the register file."""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass, field
+
+from sim_engine.program import Op
+from sim_engine.units import format_bytes, format_shape
+
+_ALIGNMENT_BYTES = 16
+
+
+class Arena:
+    """First-fit allocation. Free room remembers the ops that last read it, which a new value waits for."""
+
+    def __init__(self) -> None:
+        self.free: list[tuple[int, int, tuple[int, ...]]] = []  # start, stop, last readers
+        self.top = 0
+        self.live_bytes = 0
+        self.peak_bytes = 0
+
+    def take(self, nbytes: int) -> tuple[int, tuple[int, ...]]:
+        self.live_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        first, start, stop = 0, -1, -1
+        for position, piece in enumerate(self.free):
+            if piece[0] != stop:
+                first, start = position, piece[0]
+            stop = piece[1]
+            if stop - start >= nbytes:
+                return start, self._claim(first, position + 1, start + nbytes)
+        if stop != self.top:
+            first, start = len(self.free), self.top
+        self.top = start + nbytes
+        return start, self._claim(first, len(self.free), self.top)
+
+    def _claim(self, first: int, stop: int, end: int) -> tuple[int, ...]:
+        pieces = self.free[first:stop]
+        rest = [(end, *pieces[-1][1:])] if pieces and pieces[-1][1] > end else []
+        self.free[first:stop] = rest
+        return pieces[0][2] if len(pieces) == 1 else tuple(op for piece in pieces for op in piece[2])
+
+    def give(self, start: int, nbytes: int, readers: tuple[int, ...]) -> None:
+        self.live_bytes -= nbytes
+        bisect.insort(self.free, (start, start + nbytes, readers))
+
+
+@dataclass
+class Layout:
+    addresses: list[int]
+    reuses: list[tuple[int, ...]]  # for each op, the last readers of the room that it takes
+    tcm_bytes: int = 0
+    register_bytes: int = 0
+    at_peak: list[int] = field(default_factory=list)  # the values in the TCM when it is fullest
+
+
+def lay_out(
+    ops: list[Op],
+    order: list[int],
+    readers: list[list[int]],
+    takes_over: dict[int, int],
+    in_registers: list[bool],
+) -> Layout:
+    """Give each value room from when it is made, in `order`, until its last reader.
+
+    A staged load `takes_over` the buffer of an earlier one, which stays reserved for it meanwhile.
+    """
+    arenas = Arena(), Arena()
+    layout = Layout([0] * len(ops), [()] * len(ops))
+    sizes = [-(-op.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for op in ops]
+    unread = [len(found) for found in readers]
+    reserved = set(takes_over.values())
+    live: set[int] = set()
+
+    def holders(value: int) -> tuple[int, ...]:
+        # A transfer takes its address when it is issued, so it does not hold that value's room.
+        return tuple(reader for reader in readers[value] if value in ops[reader].sources) or (value,)
+
+    def release(value: int) -> None:
+        if sizes[value] and value not in reserved:
+            arenas[in_registers[value]].give(layout.addresses[value], sizes[value], holders(value))
+            live.discard(value)
+
+    for index in order:
+        op, dying = ops[index], []
+        for value in {*op.sources, *op.steers}:
+            unread[value] -= 1
+            if not unread[value]:
+                dying.append(value)
+        alike = [
+            value
+            for value in dying
+            if value not in reserved
+            and (sizes[value], in_registers[value]) == (sizes[index], in_registers[index])
+        ]
+        in_place = _overwritten(op, alike) if alike else None
+        earlier = takes_over.get(index, in_place)
+        if earlier is not None:
+            layout.addresses[index], layout.reuses[index] = layout.addresses[earlier], holders(earlier)
+            live.discard(earlier)
+        elif sizes[index]:
+            layout.addresses[index], layout.reuses[index] = arenas[in_registers[index]].take(sizes[index])
+        if not in_registers[index]:
+            live.add(index)
+            if arenas[False].top > layout.tcm_bytes:
+                layout.tcm_bytes, layout.at_peak = arenas[False].top, list(live)
+        for value in dying if unread[index] else (*dying, index):
+            if value != in_place:
+                release(value)
+    # Registers are renamed, so gaps between values cost nothing there.
+    layout.register_bytes = arenas[True].peak_bytes
+    return layout
+
+
+def _overwritten(op: Op, candidates: list[int]) -> int | None:
+    """The operand whose room the result takes: a dot's accumulator, or any that a vector op reads last."""
+    operands = () if op.access else op.operands[2:] if op.name == "dot" else op.operands
+    return next((operand.source for operand in operands if operand.source in candidates), None)
+
+
+def describe_peak(ops: list[Op], layout: Layout) -> str:
+    """What fills the TCM, largest first."""
+    counts = Counter(
+        (ops[i].label or ops[i].name, ops[i].site.line, ops[i].shape, ops[i].dtype.name, ops[i].nbytes)
+        for i in layout.at_peak
+        if ops[i].nbytes
+    )
+    largest = sorted(counts.items(), key=lambda item: (-item[0][4] * item[1], item[0][1]))[:5]
+    return "\n".join(
+        f"  {format_bytes(nbytes * count):>10}  {label} (line {line}): {format_shape(shape)} {dtype}"
+        + (f", {count} buffers" if count > 1 else "")
+        for (label, line, shape, dtype, nbytes), count in largest
+    )
