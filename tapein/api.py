@@ -1,0 +1,45 @@
+"""Everything that `import tapein` offers."""
+
+from hw_models.chip import Chip
+from hw_models.chip_file import load_chip
+from sim_engine.dtypes import as_dtype
+from sim_engine.errors import DeadlockError, DoesNotFitError, InputError, KernelError, LimitError, TapeinError
+from sim_engine.findings import Finding
+from sim_engine.progress import report_progress
+
+from .language.host import cdiv, next_power_of_2
+from .runtime.benches import Bench, bench, run
+from .runtime.device import Device
+from .runtime.kernel import Kernel, jit
+from .runtime.parameters import DTypeName, FloatName, Size
+from .runtime.result import BenchResult, LaunchResult, replay
+from .runtime.tensor import Tensor
+
+__all__ = [
+    "Bench",
+    "BenchResult",
+    "Chip",
+    "DTypeName",
+    "DeadlockError",
+    "Device",
+    "DoesNotFitError",
+    "Finding",
+    "FloatName",
+    "InputError",
+    "Kernel",
+    "KernelError",
+    "LaunchResult",
+    "LimitError",
+    "Size",
+    "TapeinError",
+    "Tensor",
+    "as_dtype",
+    "bench",
+    "cdiv",
+    "jit",
+    "load_chip",
+    "next_power_of_2",
+    "replay",
+    "report_progress",
+    "run",
+]

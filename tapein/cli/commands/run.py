@@ -1,0 +1,67 @@
+"""`tapein run` and `tapein replay`."""
+
+from typing import Annotated
+
+import typer
+
+from sim_engine.files import check_writable
+
+from .. import options
+from ..output import finish, working
+
+
+def run_bench(
+    bench: Annotated[
+        str, typer.Argument(metavar="BENCH|FILE.py[:NAME]", help="A name from 'tapein list', or your file.")
+    ],
+    chip: options.Chip = "npu16",
+    overrides: options.Overrides = None,
+    parameters: options.Parameters = None,
+    verify_data: options.VerifyData = False,
+    no_sanitize: options.NoSanitize = False,
+    seed: options.Seed = 0,
+    save_log: Annotated[
+        str | None,
+        typer.Option(
+            "--save-log",
+            metavar="FILE",
+            help="Save the op log with inputs and goldens; implies --verify-data.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a bench on a chip, and say what bounds it."""
+    from ...runtime.benches import find_bench
+    from ...runtime.device import Device
+
+    if save_log is not None:
+        check_writable(save_log)
+    with working(as_json):
+        device = Device(
+            chip,
+            verify_data or save_log is not None,
+            overrides=options.parse_pairs(overrides, "--set"),
+            sanitize=not no_sanitize,
+            seed=seed,
+            keep_inputs=save_log is not None,
+        )
+        result = find_bench(bench).run_on(device, options.parse_pairs(parameters, "-p"))
+        if save_log is not None:
+            result.engine.op_log.save(save_log)
+    finish(result, as_json)
+
+
+def replay_log(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A log from 'tapein run --save-log'.")],
+    no_sanitize: options.NoSanitize = False,
+    as_json: options.Json = False,
+) -> None:
+    """Verify again, from a saved op log alone."""
+    from ...runtime.result import replay
+
+    with working(as_json):
+        result = replay(file, sanitize=not no_sanitize)
+    finish(result, as_json)
+
+
+COMMANDS = {"run": run_bench, "replay": replay_log}

@@ -1,0 +1,34 @@
+"""Options that several commands share, so that each means the same everywhere."""
+
+from typing import Annotated, Any
+
+import typer
+
+from sim_engine.errors import InputError
+
+Chip = Annotated[
+    str, typer.Option("--chip", metavar="NAME|FILE", help="A preset (see 'tapein chips') or a chip file.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a chip key, such as pe.count=8."),
+]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("-p", "--param", metavar="NAME=VALUE", help="Set a parameter (see 'tapein list')."),
+]
+VerifyData = Annotated[bool, typer.Option("--verify-data", help="Compute the values too, and check them.")]
+NoSanitize = Annotated[bool, typer.Option("--no-sanitize", help="Do not look for faults in the kernels.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of text.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Seed of the random inputs.")]
+
+
+def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:
+    """KEY=VALUE arguments as a dict of text. The last of a repeated key wins."""
+    parsed = {}
+    for pair in pairs or ():
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals and value):
+            raise InputError(f"{flag} {pair}: give a name and a value, as in {flag} {key or 'NAME'}=VALUE.")
+        parsed[key] = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    return parsed

@@ -1,0 +1,86 @@
+"""Results go to standard output. Progress, and whatever a user's code prints under --json, go to standard error."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from sim_engine.errors import InputError, TapeinError
+from sim_engine.progress import listening
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+    from ..runtime.result import BenchResult
+
+_QUIET_S = 1.0  # work that is over sooner shows no progress
+_LINE_EVERY_S = 5.0  # where a bar cannot be drawn
+
+
+class _ProgressDisplay:
+    def __init__(self) -> None:
+        self.next_s = time.monotonic() + _QUIET_S
+        self.bar: tuple[Progress, TaskID] | None = None
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now < self.next_s:
+            return
+        if not sys.stderr.isatty():
+            print(f"{stage}: {done / max(total, 1):.0%}", file=sys.stderr, flush=True)
+            self.next_s = now + _LINE_EVERY_S
+            return
+        bar, task = self.bar or self._open()
+        bar.update(task, description=stage, completed=done, total=total)
+
+    def _open(self) -> "tuple[Progress, TaskID]":
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        bar = Progress(
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+        )
+        self.bar = bar, bar.add_task("")
+        bar.start()
+        return self.bar
+
+    def close(self) -> None:
+        if self.bar:
+            self.bar[0].stop()
+
+
+@contextlib.contextmanager
+def working(as_json: bool) -> Iterator[None]:
+    """Around a command's work: shows progress, and turns an exception in a user's file into an error."""
+    display = _ProgressDisplay()
+    try:
+        with listening(display), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield
+    except (TapeinError, MemoryError):
+        raise
+    except Exception as error:
+        from ..runtime.benches import describe_user_error
+
+        if described := describe_user_error(error):
+            raise InputError(described) from error
+        raise
+    finally:
+        display.close()
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def finish(result: "BenchResult", as_json: bool) -> None:
+    """Print the result, and exit with its status."""
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+    raise typer.Exit(0 if result.ok else 1)

@@ -1,0 +1,55 @@
+"""Blocks from nothing: program ids, ranges and constants."""
+
+from typing import Any
+
+from sim_engine.errors import KernelError
+
+from ..tracing.tracer import active_tracer
+from . import types
+from .semantics import Block, apply, block_shape, compile_time, convert, plain, scalar, view
+from .types import to_type
+
+
+def _grid_axis(axis: Any) -> int:
+    index = compile_time(axis, "the grid's axis")
+    if index not in (0, 1, 2):
+        raise KernelError(f"the grid's axis must be 0, 1 or 2, not {index}.")
+    return index
+
+
+def program_id(axis: Any) -> Block:
+    return Block(active_tracer().program_id(_grid_axis(axis), types.int32.element), types.int32)
+
+
+def num_programs(axis: Any) -> Block:
+    return scalar((*active_tracer().launch.grid, 1, 1)[_grid_axis(axis)], types.int32)
+
+
+def arange(start: Any, end: Any) -> Block:
+    first, stop = compile_time(start, "the start of tl.arange"), compile_time(end, "the end of tl.arange")
+    if first < 0 or stop <= first or stop > 2**31:
+        raise KernelError(f"tl.arange needs 0 <= start < end within int32, not {first} and {stop}.")
+    return apply("iota", (), types.int32, block_shape(stop - first), start=first, stop=stop)
+
+
+def full(shape: Any, value: Any, dtype: Any) -> Block:
+    sizes, kind, number = block_shape(shape), to_type(dtype), plain(value)
+    if isinstance(number, Block):
+        if number.numel > 1:
+            raise KernelError("tl.full takes a scalar value. Use tl.broadcast_to for a block.")
+        filler = convert(view(number, ("reshape", ()), ()), kind)
+    elif kind.rank == 1 and isinstance(number, int):
+        limits = kind.element
+        span = int(limits.largest) - int(limits.smallest) + 1
+        filler = scalar((number - int(limits.smallest)) % span + int(limits.smallest), kind)
+    else:
+        filler = Block(active_tracer().constant(number, kind.element), kind)
+    return apply("fill", (filler,), kind, sizes, shape=sizes) if sizes else filler
+
+
+def zeros(shape: Any, dtype: Any) -> Block:
+    return full(shape, 0, dtype)
+
+
+def zeros_like(input: Block) -> Block:
+    return zeros(input.shape, input.dtype)

@@ -1,0 +1,74 @@
+"""Products on the matrix unit."""
+
+from typing import Any
+
+from sim_engine.errors import KernelError
+from sim_engine.units import format_shape
+
+from ..tracing.tracer import active_tracer
+from . import types
+from .semantics import Block, apply, block_shape, to_block
+from .types import dtype, to_type, unwrap
+
+_PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+
+
+def dot(
+    input: Any,
+    other: Any,
+    acc: Any = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: Any = None,
+) -> Block:
+    """`acc + input @ other`, for matrices or batches of them."""
+    a, b = to_block(input), to_block(other)
+    total = None if unwrap(acc) is None else to_block(acc)
+    kind = _result_type(a.dtype, b.dtype, total, out_dtype)
+    if not 2 <= len(a.shape) == len(b.shape) or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise KernelError(f"tl.dot cannot multiply {format_shape(a.shape)} by {format_shape(b.shape)}.")
+    shape = block_shape((*a.shape[:-1], b.shape[-1]))
+    if total is not None and (total.shape != shape or total.dtype is not kind):
+        raise KernelError(f"the accumulator of this tl.dot must be {kind}{list(shape)}, not {total!r}.")
+    operands = (a, b) if total is None else (a, b, total)
+    if a.dtype is types.float32 and _uses_tf32(input_precision, allow_tf32):
+        return apply("dot", operands, kind, shape, tf32=True)
+    return apply("dot", operands, kind, shape)
+
+
+def _result_type(a: dtype, b: dtype, total: Block | None, out_dtype: Any) -> dtype:
+    if a is not b and not (a.is_fp8() and b.is_fp8()):
+        raise KernelError(
+            f"both operands of tl.dot must have one type, not {a} and {b}. Cast one with .to()."
+        )
+    if not (a.is_floating() or a is types.int8):
+        raise KernelError(f"tl.dot takes floats or int8, not {a}. Cast the operands with .to().")
+    wanted = (
+        to_type(out_dtype)
+        if unwrap(out_dtype) is not None
+        else types.float32
+        if total is None
+        else total.dtype
+    )
+    if a is types.int8 or a is types.float64:
+        return types.int32 if a is types.int8 else a
+    if wanted is types.bfloat16:
+        raise KernelError(
+            "tl.dot cannot give bf16. Accumulate in fp32, and cast with .to(tl.bfloat16) at the end."
+        )
+    return (
+        types.float16
+        if wanted is types.float16 and a is not types.float32 and a is not types.bfloat16
+        else types.float32
+    )
+
+
+def _uses_tf32(input_precision: str | None, allow_tf32: bool | None) -> bool:
+    precision, allowed = unwrap(input_precision), unwrap(allow_tf32)
+    if precision is not None and allowed is not None:
+        raise KernelError("give tl.dot either input_precision or allow_tf32, not both.")
+    if precision is not None and str(precision).lower() not in _PRECISIONS:
+        raise KernelError(f"input_precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}.")
+    asked = (allowed is None or bool(allowed)) if precision is None else precision.lower() == "tf32"
+    return asked and active_tracer().launch.tf32

@@ -1,0 +1,98 @@
+"""Loads, stores and atomics through blocks of pointers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sim_engine.errors import KernelError
+from sim_engine.units import format_shape
+
+from ..tracing.graph import NO_ATTRS
+from ..tracing.tracer import active_tracer
+from . import types
+from .semantics import Block, common_shape, convert, method, to_block
+from .types import dtype, pointer_type, unwrap
+
+
+def _element_type(pointer: Any, name: str) -> dtype:
+    if not isinstance(pointer, Block) or not isinstance(pointer.dtype, pointer_type):
+        raise KernelError(
+            f"tl.{name} needs pointers, not {pointer!r}. Pass the tensor to the kernel, and add offsets to it."
+        )
+    return pointer.dtype.element_ty
+
+
+def _transfer(name: str, pointer: Block, mask: Any, values: list[Block], attrs: dict[str, Any]) -> Block:
+    kind, shape = _element_type(pointer, name), pointer.shape
+    condition = None if unwrap(mask) is None else to_block(mask)
+    if condition is not None and condition.dtype is not types.int1:
+        raise KernelError(f"a mask must be boolean, not {condition.dtype}. Compare it with something.")
+    for block in values if condition is None else (condition, *values):
+        shape = common_shape(shape, block.shape)
+    if shape and not pointer.shape:
+        raise KernelError(
+            f"one pointer cannot take a mask or value of shape {format_shape(shape)}. Add offsets to it."
+        )
+    args = tuple([convert(value, kind).node for value in values])
+    mask_node = None if condition is None else condition.node
+    node = active_tracer().transfer(
+        name, pointer.origin, pointer.node, mask_node, args, kind.element, shape, attrs
+    )
+    return Block(node, kind)
+
+
+def load(
+    pointer: Any,
+    mask: Any = None,
+    other: Any = None,
+    boundary_check: Any = (),
+    padding_option: str = "",
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+) -> Block:
+    """Masked lanes take `other`. Without it they are undefined, and read as zero."""
+    if boundary_check or padding_option:
+        raise KernelError("boundary_check and padding_option are for block pointers. Use mask and other.")
+    if unwrap(other) is not None and unwrap(mask) is None:
+        raise KernelError("tl.load was given 'other' without a mask. Add the mask, or leave out 'other'.")
+    fill = [] if unwrap(other) is None else [to_block(other)]
+    return _transfer("load", pointer, mask, fill, {"volatile": True} if volatile else NO_ATTRS)
+
+
+@method()
+def store(
+    pointer: Any,
+    value: Any,
+    mask: Any = None,
+    boundary_check: Any = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+) -> None:
+    """The value is cast to the pointer's element type."""
+    if boundary_check:
+        raise KernelError("boundary_check is for block pointers. Use a mask.")
+    _transfer("store", pointer, mask, [to_block(value)], NO_ATTRS)
+
+
+def _atomic(kind: str) -> Callable[..., Block]:
+    def atomic(
+        pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+    ) -> Block:
+        element = _element_type(pointer, f"atomic_{kind}")
+        narrow = element.itemsize < 4 and not (kind == "add" and element.is_standard_floating())
+        if narrow or (element.is_floating() and kind in ("and", "or", "xor")):
+            raise KernelError(f"tl.atomic_{kind} does not take {element}. Use a tensor of 32-bit elements.")
+        return _transfer("atomic", pointer, mask, [to_block(val)], {"kind": kind})
+
+    atomic.__name__, atomic.__doc__ = f"atomic_{kind}", "Returns the old value."
+    return method()(atomic)
+
+
+atomic_add, atomic_max, atomic_min, atomic_xchg = map(_atomic, ("add", "max", "min", "xchg"))
+atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
+
+
+@method()
+def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> Block:
+    """Stores `val` where the cell equals `cmp`, and returns the old value."""
+    return _transfer("atomic", pointer, None, [to_block(cmp), to_block(val)], {"kind": "cas"})

@@ -1,0 +1,98 @@
+"""Reductions and running sums along an axis."""
+
+from typing import Any
+
+from sim_engine.errors import KernelError
+
+from . import types
+from .semantics import Block, apply, convert, method, normal_axis, to_block
+from .shapes import ravel, reshaped, sliced
+from .types import dtype, to_type, unwrap
+
+
+def reduce_with(name: str, block: Block, axis: Any, keep_dims: bool, kind: dtype | None = None) -> Block:
+    """A reduction of the op table, along `axis` or, if that is None, over the whole block."""
+    if block.dtype.is_ptr():
+        raise KernelError(f"tl.{name} takes numbers, not pointers. Is a tl.load missing?")
+    if unwrap(axis) is None:
+        result = apply(name, (ravel(block),), kind or block.dtype, (), axis=0)
+        return reshaped(result, (1,) * len(block.shape)) if keep_dims else result
+    index, shape = normal_axis(axis, len(block.shape)), block.shape
+    result = apply(name, (block,), kind or block.dtype, shape[:index] + shape[index + 1 :], axis=index)
+    return reshaped(result, shape[:index] + (1,) + shape[index + 1 :]) if keep_dims else result
+
+
+def _summed(input: Any, kind: Any) -> Block:
+    """Small integers widen to 32 bits; narrow floats stay as they are."""
+    block = to_block(input)
+    if unwrap(kind) is not None:
+        return convert(block, to_type(kind))
+    if block.dtype.is_int() and block.dtype.int_bitwidth < 32:
+        return convert(block, types.int32 if block.dtype.is_int_signed() else types.uint32)
+    return block
+
+
+@method()
+def sum(input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None) -> Block:
+    return reduce_with("sum", _summed(input, dtype), axis, keep_dims)
+
+
+def _position(name: str, block: Block, axis: Any, keep_dims: bool) -> Block:
+    # Without `tie_break_left` a tie may go either way, so the leftmost always serves.
+    if unwrap(axis) is None:
+        raise KernelError(f"tl.{name} needs an axis. Reshape the block to one dimension, and give axis=0.")
+    return reduce_with(name, block, axis, keep_dims, types.int32)
+
+
+def _extreme(name: str, input: Any, axis: Any, with_indices: bool, keep_dims: bool) -> Any:
+    block = to_block(input)
+    if block.dtype is types.bfloat16 or (block.dtype.primitive_bitwidth < 32 and not with_indices):
+        block = convert(block, types.float32 if block.dtype.is_floating() else types.int32)
+    value = reduce_with(name, block, axis, keep_dims)
+    return (value, _position(f"arg{name}", block, axis, keep_dims)) if with_indices else value
+
+
+@method()
+def max(
+    input: Any,
+    axis: Any = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """NaNs are skipped."""
+    return _extreme("max", input, axis, return_indices, keep_dims)
+
+
+@method()
+def min(
+    input: Any,
+    axis: Any = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """NaNs are skipped."""
+    return _extreme("min", input, axis, return_indices, keep_dims)
+
+
+@method()
+def argmax(input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False) -> Block:
+    return _position("argmax", to_block(input), axis, keep_dims)
+
+
+@method()
+def argmin(input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False) -> Block:
+    return _position("argmin", to_block(input), axis, keep_dims)
+
+
+def scan_with(name: str, block: Block, axis: Any, reverse: bool) -> Block:
+    index = normal_axis(axis, len(block.shape))
+    ordered = sliced(block, index, None, None, -1) if reverse else block
+    result = apply(name, (ordered,), block.dtype, block.shape, axis=index)
+    return sliced(result, index, None, None, -1) if reverse else result
+
+
+@method()
+def cumsum(input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None) -> Block:
+    return scan_with("cumsum", _summed(input, dtype), axis, reverse)

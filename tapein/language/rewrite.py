@@ -1,0 +1,182 @@
+"""Rewriting a kernel's syntax tree, for the constructs whose meaning Python does not let a block change."""
+
+import ast
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+from sim_engine.errors import KernelError
+
+from ..tracing.tracer import KERNEL_MARK
+
+
+def rewritten_code(function: Callable[..., Any]) -> CodeType | None:
+    """The function's code with Triton's meanings, and its own file and lines. None if it has no source.
+
+    Variables of an enclosing function become globals in it. It has no defaults or annotations.
+    """
+    code = function.__code__
+    try:
+        lines, first_line = inspect.getsourcelines(code)
+        indented = lines[0][0].isspace()
+        tree = ast.parse("if 1:\n" * indented + "".join(lines))
+    except (OSError, SyntaxError):
+        return None
+    definition = tree.body[0].body[0] if indented else tree.body[0]  # type: ignore[attr-defined]
+    if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
+        return None
+    ast.increment_lineno(definition, first_line - 1 - indented)
+    definition.decorator_list, definition.returns = [], None
+    parameters = [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+    for parameter in parameters:
+        parameter.annotation = None
+    definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
+    definition.body = _Rewriter(code.co_filename, {parameter.arg for parameter in parameters}).block(
+        definition.body
+    )
+    module = compile(ast.fix_missing_locations(ast.Module([definition], [])), code.co_filename, "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+
+
+def _call(name: str, at: ast.AST, *args: Any) -> ast.expr:
+    """A call of `constructs.name`, placed at `at`. Arguments that are not syntax are constants."""
+    function = ast.Attribute(ast.Name(KERNEL_MARK, ast.Load()), name, ast.Load())
+    call = ast.Call(function, [arg if isinstance(arg, ast.expr) else ast.Constant(arg) for arg in args], [])
+    return _at_start_of(call, at)
+
+
+def _at_start_of(node: Any, at: Any) -> Any:
+    """Python reports a call on its last line, so a wrapper of many lines must claim only the first."""
+    node.lineno = node.end_lineno = at.lineno
+    node.col_offset = node.end_col_offset = at.col_offset
+    return node
+
+
+def _stored_names(nodes: Sequence[ast.AST]) -> set[str]:
+    found = (child for node in nodes for child in ast.walk(node))
+    return {name.id for name in found if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)}
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, file: str, parameters: set[str]) -> None:
+        self.file = file
+        self.defined = parameters  # surely in scope here, by Triton's rules: a loop's names end with it
+        self.loop_depth = 0
+        self.temporaries = itertools.count()
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        outer, self.defined = self.defined, set(self.defined)
+        result: list[ast.stmt] = []
+        for statement in statements:
+            assigned = (
+                _stored_names([statement]) if isinstance(statement, ast.Assign | ast.AnnAssign) else set()
+            )
+            rewritten = self.visit(statement)
+            result += rewritten if isinstance(rewritten, list) else [rewritten]
+            self.defined |= assigned
+        self.defined = outer
+        return result
+
+    def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
+        if isinstance(target, ast.Name):
+            return _call("assign", value, value, target.id)
+        if isinstance(target, ast.Tuple | ast.List):
+            return _call("unpack", value, value, tuple(getattr(item, "id", "") for item in target.elts))
+        return value
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        node.value = self._assigned(node.targets[0], self.visit(node.value))
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        if node.value is None:
+            return ast.copy_location(ast.Pass(), node)
+        value = self.visit(node.value)
+        if "constexpr" not in ast.unparse(node.annotation):
+            value = self._assigned(node.target, value)
+        return ast.copy_location(ast.Assign([node.target], value), node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        if not isinstance(node.target, ast.Name):
+            node.value = self.visit(node.value)
+            return node
+        before = ast.copy_location(ast.Name(node.target.id, ast.Load()), node.target)
+        value = ast.copy_location(ast.BinOp(before, node.op, self.visit(node.value)), node)
+        return ast.copy_location(ast.Assign([node.target], self._assigned(node.target, value)), node)
+
+    def _held(self, value: ast.expr) -> tuple[ast.expr, ast.expr]:
+        """`value` stored in a new variable, and that variable, so that it is computed once."""
+        name = f"{KERNEL_MARK}{next(self.temporaries)}"
+        return ast.NamedExpr(ast.Name(name, ast.Store()), value), ast.Name(name, ast.Load())
+
+    def _joined(self, values: list[ast.expr], is_or: bool, at: ast.AST) -> ast.expr:
+        result = values[0]
+        for value in values[1:]:
+            first, again = self._held(result)
+            stops = _call("decides", at, first, is_or)
+            result = _at_start_of(ast.IfExp(stops, again, _call("combine", at, again, value, is_or)), at)
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._joined([self.visit(value) for value in node.values], isinstance(node.op, ast.Or), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return node
+        left, pairs = node.left, []
+        for operator, right in zip(node.ops, node.comparators):
+            first, again = self._held(right)
+            pairs.append(ast.copy_location(ast.Compare(left, [operator], [first]), node))
+            left = again
+        return self._joined(list(pairs), False, node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        return _call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        return (
+            _call("value_of", node, node.value)
+            if node.attr == "value" and isinstance(node.ctx, ast.Load)
+            else node
+        )
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        self.generic_visit(node)
+        return ast.copy_location(ast.Expr(_call("check", node, node.test, node.msg or "")), node)
+
+    def visit_If(self, node: ast.If) -> ast.stmt:
+        node.test = self.visit(node.test)
+        if self.loop_depth and any(isinstance(child, ast.Return) for child in ast.walk(node)):
+            node.test = _call("before_return", node, node.test)
+        node.body, node.orelse = self.block(node.body), self.block(node.orelse)
+        return node
+
+    def visit_Break(self, node: ast.Break) -> ast.stmt:
+        raise KernelError(
+            "a kernel cannot break out of a loop. Use a while loop with a flag.", self.file, node.lineno
+        )
+
+    def _loop_body(self, node: ast.For | ast.While, unrolled: bool) -> tuple[str, ...]:
+        """Rewrites the body, and returns the variables that it carries from one iteration to the next."""
+        counters = _stored_names([node.target]) if isinstance(node, ast.For) else set()
+        carried = tuple(sorted(_stored_names(node.body) & self.defined - counters))
+        self.loop_depth += not unrolled
+        node.body, node.orelse = self.block(node.body), self.block(node.orelse)
+        self.loop_depth -= not unrolled
+        return carried
+
+    def visit_For(self, node: ast.For) -> ast.stmt:
+        unrolled = "static_range" in ast.unparse(node.iter)
+        node.iter = _call("iterate", node, self.visit(node.iter), self._loop_body(node, unrolled))
+        return node
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        start, watch = self._held(_call("While", node, self._loop_body(node, False)))
+        test = ast.Call(ast.Attribute(watch, "test", ast.Load()), [self.visit(node.test)], [])
+        node.test = _at_start_of(test, node)
+        return [_at_start_of(ast.Expr(start), node), node]

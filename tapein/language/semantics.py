@@ -1,0 +1,305 @@
+"""Blocks, and the type and shape rules of Triton's compiler. Timing and replay both rest on these."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sim_engine.errors import KernelError
+from sim_engine.ops import View
+from sim_engine.tensors import TensorView
+from sim_engine.units import format_shape
+
+from ..tracing.graph import NO_ATTRS, Node
+from ..tracing.tracer import active_tracer
+from . import types
+from .types import Dynamic, block_type, dtype, pointer_type, to_type, unwrap
+
+MOST_BLOCK_ELEMENTS = 1 << 20
+Shape = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Block(Dynamic):
+    """A run-time value of a kernel: a scalar or a tile, of numbers or pointers. This is `tl.tensor`.
+
+    A pointer's node counts elements from the start of `origin`, or from address 0 if it has none.
+    Operators and methods are added where their functions are defined, by `method`.
+    """
+
+    __slots__ = ("dtype", "node", "origin", "shape")
+    __array_ufunc__ = None  # a NumPy scalar on the left must defer to the block
+
+    def __init__(self, node: Node, dtype: dtype, origin: TensorView | None = None) -> None:
+        self.node, self.dtype, self.shape, self.origin = node, dtype, node.shape, origin
+
+    @property
+    def type(self) -> "types.dtype | block_type":
+        return block_type(self.dtype, self.shape) if self.shape else self.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __bool__(self) -> bool:
+        if self.numel > 1:
+            raise KernelError(
+                f"a block of shape {format_shape(self.shape)} cannot decide an if or a while. "
+                "Use tl.where, or reduce it to a scalar first."
+            )
+        tracer = active_tracer()
+        return bool(tracer.agreed(tracer.known(self.node) != 0))
+
+    def __index__(self) -> int:
+        raise KernelError(
+            "a compile-time number is needed here, but this value is known only at run time. "
+            "Mark the parameter or the assignment that it comes from with ': tl.constexpr'."
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else str(self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a block has no attribute '{name}'")
+
+
+def method(*names: str) -> Callable[[Function], Function]:
+    """Make the function a method of blocks too, under its own name or under `names`."""
+
+    def attach(function: Function) -> Function:
+        for name in names or (function.__name__,):
+            setattr(Block, name, function)
+        return function
+
+    return attach
+
+
+def literal_type(number: bool | int | float) -> dtype:
+    if isinstance(number, bool):
+        return types.int1
+    if isinstance(number, float):
+        fits = (
+            number == 0
+            or not math.isfinite(number)
+            or 2.0**-126 <= abs(number) <= types.float32.element.largest
+        )
+        return types.float32 if fits else types.float64
+    for candidate in (types.int32, types.uint32, types.int64, types.uint64):
+        if candidate.element.smallest <= number <= candidate.element.largest:
+            return candidate
+    raise KernelError(f"the integer {number} does not fit in 64 bits.")
+
+
+def plain(value: Any) -> Any:
+    """A block, or a Python number."""
+    if type(value) in (Block, int, float, bool):
+        return value
+    value = unwrap(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Block):
+        return value
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise KernelError(f"a number or a block is needed here, not {value!r}.")
+
+
+def scalar(number: bool | int | float, kind: dtype) -> Block:
+    if kind.rank == 1 and not kind.element.smallest <= number <= kind.element.largest:
+        raise KernelError(
+            f"the number {number} does not fit in {kind}. Cast the other operand to a wider type."
+        )
+    return Block(active_tracer().constant(number, kind.element), kind)
+
+
+def to_block(value: Any) -> Block:
+    value = plain(value)
+    return value if type(value) is Block else scalar(value, literal_type(value))
+
+
+def compile_time(value: Any, what: str) -> int:
+    value = unwrap(value)
+    if isinstance(value, Block):
+        raise KernelError(
+            f"{what} must be known at compile time. Mark the parameter, or the assignment that it "
+            "comes from, with ': tl.constexpr'."
+        )
+    if not isinstance(value, int | np.integer):
+        raise KernelError(f"{what} must be an integer, not {value!r}.")
+    return int(value)
+
+
+def block_shape(sizes: Any) -> Shape:
+    """A valid shape, from a sequence of sizes or from one size."""
+    sizes = unwrap(sizes)
+    shape = tuple(
+        compile_time(size, "a block's shape") for size in (sizes if isinstance(sizes, Sequence) else [sizes])
+    )
+    if any(size < 1 or size & (size - 1) for size in shape):
+        raise KernelError(
+            f"each side of a block must be a power of two, not {format_shape(shape)}. Round up, and mask."
+        )
+    return _within_limit(shape)
+
+
+def _within_limit(shape: Shape) -> Shape:
+    if math.prod(shape) > MOST_BLOCK_ELEMENTS:
+        raise KernelError(
+            f"a block holds at most {MOST_BLOCK_ELEMENTS:,} elements, not {format_shape(shape)}."
+        )
+    return shape
+
+
+def common_shape(one: Shape, other: Shape) -> Shape:
+    if one == other or not other:
+        return one
+    if not one:
+        return other
+    rank = max(len(one), len(other))
+    pairs = list(zip((1,) * (rank - len(one)) + one, (1,) * (rank - len(other)) + other))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        raise KernelError(
+            f"the shapes {format_shape(one)} and {format_shape(other)} do not broadcast together."
+        )
+    return _within_limit(tuple([max(pair) for pair in pairs]))
+
+
+def normal_axis(axis: Any, rank: int) -> int:
+    index = compile_time(axis, "an axis")
+    if not -rank <= index < rank:
+        raise KernelError(f"axis {index} is outside a block of {rank} dimensions.")
+    return index % rank
+
+
+def apply(
+    name: str, args: Sequence[Block], kind: dtype, shape: Shape | None = None, /, **attrs: Any
+) -> Block:
+    """One op of the op table. Without `shape`, it is elementwise and its arguments broadcast."""
+    if shape is None:
+        shape = args[0].shape
+        for arg in args[1:]:
+            shape = common_shape(shape, arg.shape)
+    nodes = tuple([arg.node for arg in args])
+    return Block(active_tracer().emit(name, nodes, kind.element, shape, attrs or NO_ATTRS), kind)
+
+
+def view(block: Block, how: View, shape: Shape) -> Block:
+    if shape == block.shape and how[0] in ("reshape", "broadcast"):
+        return block
+    node = active_tracer().emit("view", (block.node,), block.node.dtype, shape, {"view": how})
+    return Block(node, block.dtype, block.origin)
+
+
+def convert(block: Block, kind: dtype) -> Block:
+    """Numbers to another type."""
+    if block.dtype is kind:
+        return block
+    if block.dtype.is_ptr() or kind.is_ptr():
+        return convert_pointer(block, kind)
+    value = block.node.value
+    if (
+        block.node.name == "constant"
+        and value is not None
+        and len(value) == 1
+        and kind.rank >= block.dtype.rank
+    ):
+        number = value.item()
+        if (
+            kind.rank == 2 and abs(number) < 2**53
+        ) or kind.element.smallest <= number <= kind.element.largest:
+            return scalar(number, kind)
+    return apply("cast", (block,), kind)
+
+
+def convert_pointer(block: Block, kind: dtype) -> Block:
+    source = block.dtype
+    if source == kind:
+        return block
+    if source.is_floating() or kind.is_floating():
+        raise KernelError(f"{source} cannot be cast to {kind}.")
+    if not isinstance(source, pointer_type):
+        assert isinstance(kind, pointer_type)
+        return _from_bytes(convert(block, types.int64), kind, None)
+    offsets, item = Block(block.node, types.int64), source.element_ty.itemsize
+    if isinstance(kind, pointer_type):
+        if kind.element_ty.itemsize == item:
+            return Block(block.node, kind, block.origin)
+        return _from_bytes(
+            apply("mul", (offsets, scalar(item, types.int64)), types.int64), kind, block.origin
+        )
+    address = apply("mul", (offsets, scalar(item, types.int64)), types.int64)
+    start = scalar(block.origin.address if block.origin else 0, types.int64)
+    # The first tensor lies at address 0, yet a pointer to it is not null.
+    if kind is types.int1 and block.origin:
+        return apply("ge", (offsets, offsets), kind)
+    return convert(apply("add", (address, start), types.int64), kind)
+
+
+def _from_bytes(offsets: Block, kind: pointer_type, origin: TensorView | None) -> Block:
+    item = scalar(kind.element_ty.itemsize, types.int64)
+    return Block(apply("idiv", (offsets, item), types.int64).node, kind, origin)
+
+
+def computation_type(a: dtype, a_literal: bool, b: dtype, b_literal: bool, divides: bool) -> dtype:
+    halves = (types.float16, types.bfloat16)
+    if a_literal != b_literal:
+        literal, held = (a, b) if a_literal else (b, a)
+        if literal.rank <= held.rank:
+            return types.float32 if divides and held in halves else held
+    if a.rank == 2 or b.rank == 2:
+        for wide in (types.float64, types.float32):
+            if a is wide or b is wide:
+                return wide
+        if a is types.float16 or b is types.float16 or (a is b and a in halves):
+            return types.float32 if divides else a if a is b else types.float16
+        if a is types.bfloat16 or b is types.bfloat16:
+            return types.float32
+        if a.rank == b.rank:
+            return a if a is b else types.float16
+        raise KernelError(f"{a} and {b} cannot be combined. Cast one of them with .to().")
+    if a.int_signedness == b.int_signedness:
+        return a if a.int_bitwidth > b.int_bitwidth else b
+    if divides:
+        raise KernelError(
+            f"/, // and % cannot mix {a} and {b}, which differ in signedness. Cast one with .to()."
+        )
+    unsigned, signed = (b, a) if a.is_int_signed() else (a, b)
+    return unsigned if unsigned.int_bitwidth >= signed.int_bitwidth else signed
+
+
+def promote(a: Any, b: Any, divides: bool = False) -> tuple[Block, Block]:
+    """Two operands in the type that they are computed in. A literal adopts a block's type if it can."""
+    a, b = plain(a), plain(b)
+    a_literal, b_literal = type(a) is not Block, type(b) is not Block
+    one, other = literal_type(a) if a_literal else a.dtype, literal_type(b) if b_literal else b.dtype
+    if one is other and not (one.rank == 3 or (divides and one.rank == 2)):
+        kind = one
+    elif one.rank == 3 or other.rank == 3:
+        raise KernelError(
+            "pointers can only be moved by integers, compared and loaded from. Is a tl.load missing?"
+        )
+    else:
+        kind = computation_type(one, a_literal, other, b_literal, divides)
+    return scalar(a, kind) if a_literal else convert(a, kind), scalar(b, kind) if b_literal else convert(
+        b, kind
+    )
+
+
+@method("to", "cast")
+def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Block:
+    block, kind = to_block(input), to_type(dtype)
+    source = block.dtype
+    if bitcast and not (source.is_ptr() or kind.is_ptr()):
+        if source.primitive_bitwidth != kind.primitive_bitwidth:
+            raise KernelError(f"a bitcast cannot change the size, as from {source} to {kind}.")
+        return block if source is kind else apply("bitcast", (block,), kind, source=source.element)
+    narrows = source.rank == kind.rank == 2 and kind.itemsize < source.itemsize
+    if fp_downcast_rounding is None or source is kind:
+        return convert(block, kind)
+    if not narrows or fp_downcast_rounding not in ("rtne", "rtz"):
+        raise KernelError(
+            "fp_downcast_rounding must be 'rtne' or 'rtz', and applies only where a float narrows."
+        )
+    return apply("cast", (block,), kind, toward_zero=fp_downcast_rounding == "rtz")

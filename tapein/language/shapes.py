@@ -1,0 +1,146 @@
+"""Rearranging blocks. All but `join` and `cat` are free views."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sim_engine.errors import KernelError
+from sim_engine.units import format_shape
+
+from .semantics import (
+    Block,
+    apply,
+    block_shape,
+    common_shape,
+    compile_time,
+    method,
+    normal_axis,
+    promote,
+    to_block,
+    view,
+)
+from .types import unwrap
+
+
+def _spread(items: tuple[Any, ...]) -> Sequence[Any]:
+    """f(x, 2, 4) and f(x, (2, 4)) mean the same."""
+    return unwrap(items[0]) if len(items) == 1 and isinstance(unwrap(items[0]), Sequence) else items
+
+
+def reshaped(block: Block, shape: tuple[int, ...]) -> Block:
+    return view(block, ("reshape", shape), shape)
+
+
+def sliced(block: Block, axis: int, start: int | None, stop: int | None, step: int = 1) -> Block:
+    """`block[start:stop:step]` along one axis. The language composes with it; kernels cannot call it."""
+    size = len(range(block.shape[axis])[start:stop:step])
+    return view(
+        block, ("slice", (axis, start, stop, step)), block.shape[:axis] + (size,) + block.shape[axis + 1 :]
+    )
+
+
+def concatenated(blocks: Sequence[Block], axis: int) -> Block:
+    first = blocks[0]
+    shape = first.shape[:axis] + (sum(block.shape[axis] for block in blocks),) + first.shape[axis + 1 :]
+    return apply("concat", blocks, first.dtype, shape, axis=axis)
+
+
+@method("__getitem__")
+def _index(block: Block, index: Any) -> Block:
+    sizes, shape = list(block.shape), []
+    for item in index if isinstance(index, tuple) else (index,):
+        if unwrap(item) is None:
+            shape.append(1)
+        elif isinstance(item, slice) and item.start is item.stop is item.step is None:
+            shape += [sizes.pop(0)] if sizes else []
+        else:
+            raise KernelError(
+                "a block can be indexed only with None and ':'. Use a mask, tl.gather or tl.split."
+            )
+    return reshaped(block, (*shape, *sizes))
+
+
+@method("reshape", "view")
+def reshape(input: Any, *shape: Any, can_reorder: bool = False, **named: Any) -> Block:
+    block, sizes = to_block(input), block_shape(named.pop("shape") if named else _spread(shape))
+    if math.prod(sizes) != block.numel:
+        raise KernelError(
+            f"a block of shape {format_shape(block.shape)} cannot be reshaped to {format_shape(sizes)}."
+        )
+    return reshaped(block, sizes)
+
+
+@method()
+def ravel(x: Block, can_reorder: bool = False) -> Block:
+    return reshaped(x, (x.numel,))
+
+
+@method()
+def expand_dims(input: Any, axis: Any) -> Block:
+    block, given = to_block(input), _spread((axis,))
+    axes = sorted(normal_axis(one, len(block.shape) + len(given)) for one in given)
+    if len(set(axes)) < len(axes):
+        raise KernelError(f"tl.expand_dims was given an axis twice: {axes}.")
+    shape = list(block.shape)
+    for position in axes:
+        shape.insert(position, 1)
+    return reshaped(block, tuple(shape))
+
+
+@method()
+def broadcast_to(input: Any, *shape: Any, **named: Any) -> Block:
+    block, sizes = to_block(input), block_shape(named.pop("shape") if named else _spread(shape))
+    if common_shape(block.shape, sizes) != sizes:
+        raise KernelError(
+            f"a block of shape {format_shape(block.shape)} does not broadcast to {format_shape(sizes)}."
+        )
+    return view(
+        reshaped(block, (1,) * (len(sizes) - len(block.shape)) + block.shape), ("broadcast", sizes), sizes
+    )
+
+
+def broadcast(input: Any, other: Any) -> tuple[Block, Block]:
+    a, b = to_block(input), to_block(other)
+    shape = common_shape(a.shape, b.shape)
+    return broadcast_to(a, shape), broadcast_to(b, shape)
+
+
+@method()
+def permute(input: Block, *dims: Any, **named: Any) -> Block:
+    order = tuple(compile_time(dim, "an axis") for dim in (named.pop("dims") if named else _spread(dims)))
+    if sorted(order) != list(range(len(input.shape))):
+        raise KernelError(f"{order} is not an order of the {len(input.shape)} axes of this block.")
+    return view(input, ("permute", order), tuple(input.shape[axis] for axis in order))
+
+
+@method()
+def trans(input: Block, *dims: Any, **named: Any) -> Block:
+    """With no order given, swaps the last two axes."""
+    rank = len(input.shape)
+    if dims or named:
+        return permute(input, *dims, **named)
+    if rank < 2:
+        raise KernelError("tl.trans needs a block of two or more dimensions.")
+    return permute(input, *range(rank - 2), rank - 1, rank - 2)
+
+
+method("T")(property(trans))  # type: ignore[type-var]
+
+
+def join(a: Any, b: Any) -> Block:
+    """Side by side along a new last axis."""
+    pair = broadcast(*promote(to_block(a), to_block(b)))
+    return concatenated([reshaped(block, (*block.shape, 1)) for block in pair], len(pair[0].shape))
+
+
+@method()
+def split(a: Block) -> tuple[Block, Block]:
+    if not a.shape or a.shape[-1] != 2:
+        raise KernelError(f"tl.split needs a last axis of size 2, not the shape {format_shape(a.shape)}.")
+    first, second = (reshaped(sliced(a, len(a.shape) - 1, i, i + 1), a.shape[:-1]) for i in (0, 1))
+    return first, second
+
+
+def interleave(a: Any, b: Any) -> Block:
+    joined = join(a, b)
+    return reshaped(joined, (*joined.shape[:-2], math.prod(joined.shape[-2:])))

@@ -1,0 +1,207 @@
+"""The types of the kernel language, with the names and attributes that Triton gives them."""
+
+import enum
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sim_engine import dtypes
+from sim_engine.dtypes import DType, as_dtype
+
+if TYPE_CHECKING:
+    Dynamic = Any  # a base for classes whose operators are attached at run time
+else:
+    Dynamic = object
+
+
+class dtype:
+    """A scalar type. There is one object for each."""
+
+    class SIGNEDNESS(enum.Enum):
+        SIGNED = 0
+        UNSIGNED = 1
+
+    def __init__(self, name: str, element: DType) -> None:
+        self.name, self.element = name, element
+        self.itemsize = element.itemsize
+        self.primitive_bitwidth = 1 if element is dtypes.BOOL else 8 * element.itemsize
+        self.rank = "bif".index(element.kind.replace("u", "i"))  # bool, then integers, then floats
+        if element.is_float:
+            self.fp_mantissa_width, self.exponent_bias = element.mantissa_bits, 1 - element.min_exponent
+        else:
+            self.int_bitwidth = self.primitive_bitwidth
+            self.int_signedness = self.SIGNEDNESS(element.kind != "i")
+
+    @property
+    def scalar(self) -> "dtype":
+        return self
+
+    def is_floating(self) -> bool:
+        return self.rank == 2
+
+    def is_standard_floating(self) -> bool:
+        return self.is_floating() and self.itemsize > 1
+
+    def is_fp8(self) -> bool:
+        return self.is_floating() and self.itemsize == 1
+
+    def is_int(self) -> bool:
+        return self.rank < 2
+
+    def is_int_signed(self) -> bool:
+        return self.element.kind == "i"
+
+    def is_int_unsigned(self) -> bool:
+        return self.element.kind in "ub"
+
+    def is_bool(self) -> bool:
+        return self.rank == 0
+
+    def is_ptr(self) -> bool:
+        return False
+
+    def is_block(self) -> bool:
+        return False
+
+    def get_int_max_value(self) -> int:
+        return int(self.element.largest)
+
+    def get_int_min_value(self) -> int:
+        return int(self.element.smallest)
+
+    def __getattr__(self, name: str) -> Callable[[], bool]:
+        """is_fp16(), is_int64() and the like."""
+        if name.startswith("is_") and name[3:].startswith(("fp", "bf", "int", "uint")):
+            return lambda: self.name == name[3:]
+        raise AttributeError(f"the type {self.__dict__.get('name')} has no attribute '{name}'")
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or isinstance(other, dtype):
+            return self is other
+        try:
+            return to_type(other) is self
+        except ValueError:
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_type, (self.name,)
+
+
+class pointer_type(dtype):
+    def __init__(self, element_ty: Any, address_space: int = 1, const: bool = False) -> None:
+        self.element_ty = to_type(element_ty)
+        self.name, self.element = f"pointer<{self.element_ty}>", dtypes.I64
+        self.itemsize, self.primitive_bitwidth, self.rank = 8, 64, 3
+
+    def is_ptr(self) -> bool:
+        return True
+
+    def is_int_signed(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, pointer_type) and other.element_ty == self.element_ty
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+@dataclass(frozen=True)
+class block_type:
+    """What `x.type` gives for a block."""
+
+    element_ty: dtype
+    shape: tuple[int, ...]
+
+    @property
+    def scalar(self) -> dtype:
+        return self.element_ty
+
+    def is_block(self) -> bool:
+        return True
+
+    def is_ptr(self) -> bool:
+        return False
+
+
+int1 = dtype("int1", dtypes.BOOL)
+int8, int16, int32, int64 = (dtype(f"int{bits}", as_dtype(f"i{bits}")) for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (dtype(f"uint{bits}", as_dtype(f"u{bits}")) for bits in (8, 16, 32, 64))
+float16, float32, float64 = (dtype(f"fp{bits}", as_dtype(f"f{bits}")) for bits in (16, 32, 64))
+bfloat16 = dtype("bf16", dtypes.BF16)
+float8e4nv = dtype("fp8e4nv", dtypes.F8E4M3)
+float8e5 = dtype("fp8e5", dtypes.F8E5M2)
+
+_BY_ELEMENT = {found.element: found for found in list(globals().values()) if type(found) is dtype}
+
+
+def to_type(spelling: Any) -> dtype:
+    """The type that a name, or a Triton, NumPy or PyTorch dtype, stands for."""
+    if isinstance(spelling, dtype):
+        return spelling
+    spelling = unwrap(spelling)
+    if isinstance(spelling, dtype):
+        return spelling
+    if isinstance(spelling, block_type):
+        return spelling.element_ty
+    if hasattr(spelling, "element_ty") and spelling.is_ptr():
+        return pointer_type(spelling.element_ty)
+    return _BY_ELEMENT[as_dtype(spelling)]
+
+
+class constexpr(Dynamic):
+    """Marks a parameter, or wraps a global, as known when the kernel is compiled.
+
+    Inside a kernel such values are plain Python ones.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = unwrap(value)
+
+    def __repr__(self) -> str:
+        return f"constexpr[{self.value!r}]"
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __neg__(self) -> Any:
+        return -self.value
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.value[index]
+
+
+def _forward(name: str) -> None:
+    apply = getattr(operator, f"__{name}__")
+    setattr(constexpr, f"__{name}__", lambda self, other: apply(self.value, unwrap(other)))
+    setattr(constexpr, f"__r{name}__", lambda self, other: apply(other, self.value))
+
+
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor eq ne lt le gt ge".split():  # noqa: SIM905
+    _forward(_name)
+
+
+def unwrap(value: Any) -> Any:
+    """The value inside a constexpr, ours or Triton's."""
+    return value.value if type(value).__name__ == "constexpr" else value
+
+
+class PropagateNan(enum.Enum):
+    NONE = 0
+    ALL = 1

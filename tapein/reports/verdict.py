@@ -1,0 +1,127 @@
+"""The text that a run prints: the verdict first, then why, then the launches."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from sim_engine.statistics import Statistics, combine
+from sim_engine.units import format_bytes, format_ns, format_rate, format_shape, plural
+
+from .tables import format_table
+
+if TYPE_CHECKING:
+    from ..runtime.result import BenchResult, LaunchResult
+
+NAMES = {
+    "matrix": "matrix unit",
+    "vector": "vector unit",
+    "dma": "DMA",
+    "noc": "NoC",
+    "cache": "cache",
+    "hbm": "HBM",
+    "latency": "memory latency",
+    "launch": "launch overhead",
+    "no_work": "no work",
+    "occupancy": "idle PEs",
+}
+"""Parts, wait causes and bounds, in words."""
+_MOST_FINDINGS = 20
+_MOST_KERNELS = 30
+
+
+def format_verdict(result: "BenchResult") -> str:
+    about, chip = result.about, result.about["chip"]["name"]
+    title = f"{about['bench']} on {chip}" if about.get("bench") else f"on {chip}"
+    rows = []
+    if result.launches:
+        statistics = result.statistics
+        bound = NAMES[statistics.bound]
+        headline = f"{title}: {format_ns(result.time_ns)}, bound by {'the ' * bound.endswith('unit')}{bound}"
+        rows += [("why", statistics.note)] if statistics.note else []
+        rows += _performance(statistics)
+        rows += [("verified", text) for text in _verification(result)]
+    else:
+        headline = f"{title}: nothing was launched"
+    if about.get("assumed"):
+        rows.append(
+            ("assumed", f"values of {', '.join(about['assumed'])} were given for timing, not computed")
+        )
+    if about.get("ignored_options"):
+        rows.append(("ignored", f"{', '.join(about['ignored_options'])}: no meaning on this chip"))
+    given = " ".join(
+        f"{key}={x}" for key, x in about.get("parameters", {}).items() if x is not None and x is not False
+    )
+    rows += [("with", given)] if given else []
+    lines = [headline, *(f"  {label:<9} " + text.replace("\n", "\n" + " " * 12) for label, text in rows)]
+    if result.findings:
+        lines += ["", *map(str, result.findings[:_MOST_FINDINGS])]
+        if len(result.findings) > _MOST_FINDINGS:
+            lines.append(f"and {len(result.findings) - _MOST_FINDINGS} more; --json lists them all")
+    if result.launches:
+        lines += ["", format_launches(result.launches)]
+    return "\n".join(lines)
+
+
+def _shares(times_ns: dict[str, float], total_ns: float) -> str:
+    ranked = sorted(times_ns.items(), key=lambda item: -item[1])
+    return ", ".join(
+        f"{NAMES[name]} {time / total_ns:.0%}" for name, time in ranked if time >= 0.005 * total_ns
+    )
+
+
+def _performance(statistics: Statistics) -> list[tuple[str, str]]:
+    counts, time_ns = statistics.counts, statistics.time_ns or 1.0
+    read, written = counts["hbm_read_bytes"], counts["hbm_write_bytes"]
+    rates = [format_rate(counts["flops"] / time_ns * 1e9, "FLOP")] if counts["flops"] else []
+    rates.append(f"HBM {format_rate((read + written) / time_ns * 1e9, 'B')}")
+    unit = "matrix" if counts["flops"] else "vector"
+    rows = [
+        ("roofline", f"{statistics.roofline_share:.0%} reached: {', '.join(rates)}"),
+        ("busy", _shares(statistics.busy_ns, time_ns) or "nothing above 0.5%"),
+        (
+            "waits",
+            f"of the {NAMES[unit]}: {_shares(statistics.waits_ns[unit], time_ns) or 'none above 0.5%'}",
+        ),
+        ("traffic", f"{format_bytes(read)} read from HBM, {format_bytes(written)} written"),
+    ]
+    if counts["padded_flops"] > 1.01 * counts["flops"]:
+        rows.append(("padding", f"{counts['flops']:,} useful flops in blocks of {counts['padded_flops']:,}"))
+    return rows
+
+
+def _verification(result: "BenchResult") -> list[str]:
+    if result.verified is None:
+        if result.engine.executor.position:
+            return ["nothing was compared: values were computed, but dev.expect named none"]
+        return ["not checked; add --verify-data"]
+    failed = [check for check in result.checks if not check.passed]
+    if failed:
+        return [f"FAILED, {check}" for check in failed[:_MOST_FINDINGS]]
+    if len(result.checks) > 3:
+        return [f"yes, {plural(len(result.checks), 'tensor')}"]
+    return [f"yes, {check}" for check in result.checks]
+
+
+def format_launches(launches: "list[LaunchResult]") -> str:
+    """A row for each kernel, longest first."""
+    by_name = defaultdict(list)
+    for launch in launches:
+        by_name[launch.name].append(launch)
+    rows = []
+    for name, alike in by_name.items():
+        statistics, longest = combine(x.statistics for x in alike), max(alike, key=lambda x: x.time_ns)
+        tiles = " ".join(
+            f"{key}={x}" for key, x in longest.launch.kernel.constants.items() if "BLOCK" in key.upper()
+        )
+        cells = [
+            name,
+            sum(x.launch.repeat for x in alike),
+            format_ns(statistics.time_ns),
+            format_shape(longest.grid),
+        ]
+        rows.append((statistics.time_ns, [*cells, longest.waves, NAMES[statistics.bound], tiles]))
+    rows.sort(key=lambda row: -row[0])
+    table = format_table(
+        ["kernel", "launches", "time", "grid", "waves", "bound", "blocks"],
+        [row for _, row in rows[:_MOST_KERNELS]],
+    )
+    return table + (f"\nand {len(rows) - _MOST_KERNELS} more kernels" if len(rows) > _MOST_KERNELS else "")

@@ -1,0 +1,1 @@
+"""Devices, tensors, kernels, benches and their results."""

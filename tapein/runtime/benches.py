@@ -1,0 +1,178 @@
+"""Benches: functions that make tensors, launch kernels and say what to expect. Finding and running them."""
+
+import functools
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hw_models.chip_file import DEFAULT_CHIP, ChipLike
+from sim_engine.errors import InputError, TapeinError, suggest
+
+from .device import Device
+from .parameters import parameters_of, resolve_parameters
+from .result import BenchResult
+
+ENTRY_POINT_GROUP = "tapein.benches"
+"""An entry point names a bench, or a module or package of them."""
+
+
+class Bench:
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.name = function, name or function.__name__
+        if not inspect.signature(function).parameters:
+            raise InputError(f"bench '{self.name}' must take the device first: def {self.name}(dev, ...).")
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.function) or "").partition("\n")[0]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {
+            key: None if p.default is p.empty else p.default
+            for key, p in parameters_of(self.function).items()
+        }
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """One bench may call another as a plain function."""
+        return self.function(*args, **kwargs)
+
+    def run_on(self, device: Device, parameters: Mapping[str, Any]) -> BenchResult:
+        values = resolve_parameters(self.name, self.function, parameters)
+        shown = {
+            key: x if x is None or isinstance(x, bool | int | str) or _finite(x) else str(x)
+            for key, x in values.items()
+        }
+        device.about |= {"bench": self.name, "parameters": shown}
+        with device:
+            self.function(device, **values)
+        return device.result()
+
+
+def _finite(value: Any) -> bool:
+    return isinstance(value, float) and abs(value) < float("inf")
+
+
+def bench(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    """Make `function(dev, **parameters)` a bench. Annotations say which values its parameters take."""
+    return Bench(function, name) if function else functools.partial(Bench, name=name)
+
+
+def run(
+    bench: Bench | Callable[..., Any] | str,
+    chip: ChipLike = DEFAULT_CHIP,
+    verify_data: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    sanitize: bool = True,
+    **parameters: Any,
+) -> BenchResult:
+    """Run a bench, given as itself, by name, or as "FILE.py[:NAME]", on a fresh device."""
+    found = (
+        find_bench(bench)
+        if isinstance(bench, str | Path)
+        else bench
+        if isinstance(bench, Bench)
+        else Bench(bench)
+    )
+    return found.run_on(Device(chip, verify_data, overrides=overrides, sanitize=sanitize), parameters)
+
+
+def _benches_in(module: ModuleType) -> dict[str, Bench]:
+    return {found.name: found for found in vars(module).values() if isinstance(found, Bench)}
+
+
+@functools.cache
+def installed_benches() -> dict[str, Bench]:
+    benches: dict[str, Bench] = {}
+    for entry in sorted(
+        importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name
+    ):
+        try:
+            loaded = entry.load()
+            modules = [
+                importlib.import_module(f"{loaded.__name__}.{found.name}")
+                for found in pkgutil.iter_modules(getattr(loaded, "__path__", []))
+            ]
+        except Exception as error:  # one broken package must not hide the others' benches
+            print(f"warning: cannot load the benches of '{entry.value}': {error}", file=sys.stderr)
+            continue
+        for holder in (loaded, *modules):
+            benches |= {entry.name: holder} if isinstance(holder, Bench) else _benches_in(holder)
+    return dict(sorted(benches.items()))
+
+
+def find_bench(reference: str | Path) -> Bench:
+    text = str(reference).strip()
+    file, _, name = text.rpartition(":") if ".py:" in text.lower() else (text, "", "")
+    if not file.lower().endswith(".py"):
+        benches, key = installed_benches(), text.lower().replace("-", "_")
+        if text not in benches and key not in benches:
+            raise InputError(
+                f"unknown bench '{text}'. {suggest(key, benches)} Your own is given as FILE.py[:NAME]."
+            )
+        return benches.get(text) or benches[key]
+    module = import_file(Path(file))
+    benches = _benches_in(module)
+    own = {
+        key: found for key, found in benches.items() if found.function.__module__ == module.__name__
+    } or benches
+    if name:
+        if name not in benches:
+            raise InputError(f"{file} has no bench '{name}'. {suggest(name, benches)}")
+        return benches[name]
+    if len(own) != 1:
+        advice = (
+            f"Choose one, as in {file}:{next(iter(own))}" if own else "Mark a function with @tapein.bench"
+        )
+        raise InputError(
+            f"{file} has {len(own) or 'no'} benches{': ' * bool(own)}{', '.join(own)}. {advice}."
+        )
+    return next(iter(own.values()))
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a user's Python file as a module. It can import its neighbours."""
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: there is no such file. Check the path.")
+    name = f"tapein_file_{path.stem}"
+    spec = importlib.util.spec_from_loader(name, _FreshLoader(name, str(path.resolve())))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.resolve().parent) not in sys.path:
+        sys.path.insert(0, str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+    except TapeinError:
+        raise
+    except Exception as error:
+        raise InputError(describe_user_error(error) or f"{path}: {type(error).__name__}: {error}") from error
+    return module
+
+
+class _FreshLoader(importlib.machinery.SourceFileLoader):
+    """Cached bytecode goes by whole seconds and size, so it can miss a quick edit."""
+
+    def get_code(self, fullname: str) -> Any:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def describe_user_error(error: Exception) -> str | None:
+    """An exception with the last line of a user's file that it passed through, if there is one."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    lines = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith("tapein_file_")
+    ]
+    return f"{lines[-1]}: {type(error).__name__}: {error}" if lines else None

@@ -1,0 +1,299 @@
+"""A simulated chip with its memory: where tensors are made, kernels run and results are expected."""
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar, Token
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hw_models.chip_file import DEFAULT_CHIP, ChipLike, load_chip
+from hw_models.machine import TIMING_MODEL_VERSION, ChipMachine
+from sim_engine.data_executor import check_tolerances
+from sim_engine.dtypes import DType, as_dtype
+from sim_engine.engine import Engine
+from sim_engine.errors import InputError
+from sim_engine.hazards import written_buffers
+from sim_engine.op_log import Expectation
+from sim_engine.program import TracedKernel
+from sim_engine.rounding import Array, to_stored
+from sim_engine.tensors import Buffer, TensorView, contiguous_strides
+
+from ..tracing.launch import trace_launch
+from .host_arrays import HostArrays, is_host_array
+from .result import BenchResult, make_result
+from .seeded import Uniform, default_range
+from .tensor import Tensor
+
+Shape = int | Sequence[int]
+Trace = Callable[[dict[str, TensorView]], TracedKernel]
+"""Traces a launch, given the device's view of each tensor argument."""
+
+current_device: ContextVar["Device | None"] = ContextVar("device", default=None)
+
+
+class Device:
+    """Inside `with Device(...)`, kernels launched on NumPy arrays and torch tensors run here too.
+
+    `verify_data` replays every launch and compares what `expect` names. `timing_only` never replays,
+    not even for host arrays. `sanitize` looks for faults in the kernels. `keep_inputs` keeps every host
+    array's values in the log, however large, so that it can be saved and replayed.
+    """
+
+    def __init__(
+        self,
+        chip: ChipLike = DEFAULT_CHIP,
+        verify_data: bool = False,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        timing_only: bool = False,
+        sanitize: bool = True,
+        seed: int = 0,
+        threads: int | None = None,
+        keep_inputs: bool = False,
+    ) -> None:
+        if verify_data and timing_only:
+            raise InputError("verify_data and timing_only contradict each other. Give one of them.")
+        if not isinstance(seed, int) or seed < 0:
+            raise InputError(f"the seed must be a whole number, zero or more, not {seed!r}.")
+        self.chip = load_chip(chip, overrides)
+        self.verify_data, self.timing_only, self.sanitize, self.seed = (
+            verify_data,
+            timing_only,
+            sanitize,
+            seed,
+        )
+        self.engine = Engine(ChipMachine(self.chip), threads)
+        self.about = self.engine.op_log.about
+        self.about |= {
+            "chip": self.chip.model_dump(mode="json"),
+            "timing_model": TIMING_MODEL_VERSION,
+            "seed": seed,
+        }
+        self.host_arrays = HostArrays(self.engine, timing_only, keep_inputs)
+        self._tensor_count = 0
+        self._launched: set[Buffer] = set()  # those that a kernel has written
+        self._deferred: list[Callable[[], None]] = []
+        self._tokens: list[Token[Device | None]] = []
+
+    def __enter__(self) -> Self:
+        self._tokens.append(current_device.set(self))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        current_device.reset(self._tokens.pop())
+
+    def __repr__(self) -> str:
+        return f"Device('{self.chip.name}', verify_data={self.verify_data})"
+
+    def empty(self, shape: Shape, dtype: object = "f32", name: str | None = None) -> Tensor:
+        sizes, element = _checked_shape(shape), as_dtype(dtype)
+        name = name or f"t{self._tensor_count}"
+        self._tensor_count += 1
+        view = TensorView(name, Buffer(name, 0, 0), element, sizes, contiguous_strides(sizes))
+        return Tensor(self, replace(view, buffer=self.engine.allocate(name, view.size * element.itemsize)))
+
+    def full(self, shape: Shape, value: float, dtype: object = "f32", name: str | None = None) -> Tensor:
+        tensor = self.empty(shape, dtype, name)
+        tensor.write(value)
+        return tensor
+
+    def zeros(self, shape: Shape, dtype: object = "f32", name: str | None = None) -> Tensor:
+        return self.full(shape, 0, dtype, name)
+
+    def random(
+        self,
+        shape: Shape,
+        dtype: object = "f32",
+        low: float | None = None,
+        high: float | None = None,
+        name: str | None = None,
+    ) -> Tensor:
+        """Uniform in `low <= x < high`: by default -1 to 1 for floats, and a byte's range for integers."""
+        tensor = self.empty(shape, dtype, name)
+        element = tensor.layout.dtype
+        least, most = default_range(element)
+        if low is None and high is not None and not element.is_float:
+            least = 0
+        bounds = least if low is None else low, most if high is None else high
+        self.engine.host_write(
+            tensor.layout, Uniform((self.seed, self._tensor_count), tensor.shape, element, *bounds)
+        )
+        return tensor
+
+    def tensor(self, array: ArrayLike, dtype: object = None, name: str | None = None) -> Tensor:
+        """A copy of `array`, rounded to `dtype` if one is given."""
+        values = _as_numpy(array)
+        tensor = self.empty(values.shape, values.dtype if dtype is None else dtype, name)
+        tensor.write(values)
+        return tensor
+
+    def free(self, tensor: Tensor) -> None:
+        """Give back the HBM of a tensor and of all its views."""
+        self.engine.free(self._view_of(tensor, "dev.free").buffer)
+
+    def assume(self, tensor: Any, array: ArrayLike) -> None:
+        """For timing alone: let kernels steer by `array` while the tensor's own values are unknown."""
+        view, values = self._view_of(tensor, "dev.assume"), _as_numpy(array)
+        if values.shape not in (view.shape, ()):
+            raise InputError(
+                f"dev.assume: '{view.name}' has the shape {view.shape}, but the array has {values.shape}."
+            )
+        self.engine.assume(view, to_stored(values, view.dtype))
+
+    def expect(
+        self,
+        tensor: Any,
+        golden: ArrayLike | Callable[[], ArrayLike],
+        rtol: float | None = None,
+        atol: float | None = None,
+        equal_nan: bool = False,
+        precision: object = None,
+    ) -> None:
+        """When verifying, check that `tensor` now holds `golden`: an array, or a function that makes it.
+
+        If no kernel has written the tensor yet, the check waits for the end. `precision` declares a
+        dtype that the computation passes through, which widens the default tolerance to match.
+        """
+        check_tolerances(rtol, atol)
+        stated = None if precision is None else as_dtype(precision)
+        view = self._view_of(tensor, "dev.expect")
+        if not self.verify_data:
+            return
+
+        def compare() -> None:
+            values = np.array(_as_numpy(golden() if callable(golden) else golden))
+            if values.shape != view.shape and (values.ndim or view.size == 0):
+                if values.size != 1 or view.size != 1:
+                    raise InputError(
+                        f"dev.expect: '{view.name}' has the shape {view.shape}, but its golden array has {values.shape}."
+                    )
+                values = values.reshape(view.shape)
+            as_dtype(values.dtype)
+            self.engine.expect(
+                Expectation(view, np.broadcast_to(values, view.shape), rtol, atol, equal_nan, stated)
+            )
+            self.engine.replay()
+
+        if view.buffer in self._launched:
+            compare()
+        else:
+            self._deferred.append(compare)
+
+    def result(self) -> BenchResult:
+        """The result of everything launched so far."""
+        while self._deferred:
+            self._deferred.pop(0)()
+        return make_result(self.engine, self.sanitize)
+
+    def _view_of(self, tensor: Any, name: str) -> TensorView:
+        if is_host_array(tensor):
+            try:
+                view = self.host_arrays.bind({"array": tensor})["array"]
+            finally:
+                self.host_arrays.finish(())
+            return replace(view, name=view.buffer.name)
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{name} needs a tensor, not {type(tensor).__name__}.")
+        if tensor.device is not self:
+            raise InputError(
+                f"{name}: tensor '{tensor.name}' belongs to another device. Make it on this one."
+            )
+        if tensor.layout.buffer not in self.engine.buffers:
+            raise InputError(f"{name}: tensor '{tensor.name}' has been freed.")
+        return tensor.layout
+
+    # What kernels and tensors need of their device.
+
+    def submit(self, tensors: Mapping[str, Any], trace: Trace, trial: bool = False) -> float:
+        """Trace and run one launch, and return its nanoseconds. A `trial` is only timed, and leaves no trace."""
+        arrays = {name: value for name, value in tensors.items() if not isinstance(value, Tensor)}
+        views = {
+            name: replace(self._view_of(value, f"argument '{name}'"), name=_argument_name(value, name))
+            for name, value in tensors.items()
+            if name not in arrays
+        }
+        written: Mapping[Buffer, None] = {}
+        try:
+            views |= self.host_arrays.bind(arrays)
+            if self.verify_data or (arrays and not self.timing_only):
+                self.engine.replay()
+            began = time.perf_counter()
+            kernel = trace(views)
+            self.engine.phase1_s += time.perf_counter() - began
+            if trial:
+                return self.engine.time_trial(kernel)
+            if not kernel.program_count:
+                return 0.0
+            self.host_arrays.check_writable(written_buffers(kernel))
+            launch = self.engine.launch(kernel)
+            written = written_buffers(kernel)
+            self._launched.update(written)
+            return launch.time_ns
+        finally:
+            if arrays or self.verify_data:
+                self.host_arrays.finish(written)
+
+    def trace(self, name: str, grid: tuple[int, ...], body: Callable[[], object]) -> TracedKernel:
+        return trace_launch(name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count)
+
+    def is_placeholder(self, buffer: Buffer) -> bool:
+        return not self.verify_data and self.engine.is_placeholder(buffer)
+
+    def contents(self, buffer: Buffer) -> Array | None:
+        if buffer not in self.engine.buffers:
+            raise InputError(f"tensor '{buffer.name}' has been freed.")
+        if self.verify_data:
+            self.engine.replay()
+        return self.engine.known_bytes(buffer)
+
+    def steering_bytes(self, buffer: Buffer) -> Array | None:
+        assumed = self.engine.assumed_bytes(buffer)
+        replayed = not self.engine.has_pending(buffer)
+        if assumed is None or replayed:
+            return self.engine.known_bytes(buffer)
+        names = self.about.setdefault("assumed", [])
+        if buffer.name not in names:
+            names.append(buffer.name)
+        return assumed
+
+    def tensor_at(self, address: int, dtype: DType) -> tuple[TensorView, int] | None:
+        held = (buffer for buffer in self.engine.buffers if 0 <= address - buffer.address < buffer.nbytes)
+        found = next(((buffer, buffer.address) for buffer in held), None) or self.host_arrays.buffer_at(
+            address
+        )
+        if found is None:
+            return None
+        buffer, start = found
+        return TensorView(buffer.name, buffer, dtype, (buffer.nbytes // dtype.itemsize,), (1,)), start
+
+
+def _argument_name(tensor: Tensor, parameter: str) -> str:
+    """A tensor that its maker did not name goes by the kernel's name for it."""
+    return parameter if tensor.name[0] == "t" and tensor.name[1:].isdigit() else tensor.name
+
+
+def _checked_shape(shape: Shape) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
+    except TypeError:
+        sizes = (-1,)
+    if min(sizes, default=0) < 0:
+        raise InputError(f"a tensor's shape must be whole numbers, zero or more, not {shape!r}.")
+    return sizes
+
+
+def _as_numpy(array: Any) -> Array:
+    if is_host_array(array) and not isinstance(array, np.ndarray):
+        tensor = array.detach()
+        dtype = as_dtype(tensor.dtype)
+        if dtype.is_narrow_float and dtype.name != "f16":
+            return np.asarray(tensor.float().numpy()).astype(dtype.numpy)
+        return np.asarray(tensor.numpy())
+    return np.asarray(array)

@@ -1,0 +1,199 @@
+"""What a run found. Everything here is read from the op log and its replay."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hw_models.chip import Chip
+from hw_models.machine import ChipMachine
+from sim_engine.bounds import find_out_of_bounds
+from sim_engine.engine import Engine
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath
+from sim_engine.findings import Finding
+from sim_engine.op_log import Expectation, Launch, OpLog
+from sim_engine.statistics import Statistics, combine, launch_statistics
+from sim_engine.units import PS_PER_NS, format_bytes
+from sim_engine.verification import Check
+
+SCHEMA_VERSION = 1
+
+
+def _figures(statistics: Statistics) -> dict[str, Any]:
+    return {
+        "time_ns": statistics.time_ns,
+        **statistics.counts,
+        "bound": statistics.bound,
+        "bound_note": statistics.note,
+        "roofline_ns": statistics.roofline_ns,
+        "roofline_share": statistics.roofline_share,
+        "utilization": statistics.utilization,
+        "busy_ns": statistics.busy_ns,
+        "waits_ns": statistics.waits_ns,
+    }
+
+
+class LaunchResult:
+    def __init__(self, launch: Launch) -> None:
+        kernel, timing = launch.kernel, launch.timing
+        self.launch = launch
+        self.name, self.grid, self.time_ns = kernel.name, kernel.grid, launch.time_ns
+        self.waves = math.ceil(kernel.program_count / (timing.pe_count * timing.residency))
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return launch_statistics(self.launch)
+
+    def to_dict(self) -> dict[str, Any]:
+        launch, timing = self.launch, self.launch.timing
+        return {
+            "name": self.name,
+            "grid": list(self.grid),
+            "constants": launch.kernel.constants,
+            "start_ns": launch.start_ps / PS_PER_NS,
+            "repeat": launch.repeat,
+            "waves": self.waves,
+            "programs_per_pe": timing.residency,
+            "stages": max(group.placement.stages for group in timing.groups),
+            "tcm_bytes": timing.tcm_slot_bytes,
+            **_figures(self.statistics),
+        }
+
+    def __repr__(self) -> str:
+        return f"LaunchResult('{self.name}', time_ns={self.time_ns}, waves={self.waves})"
+
+
+@dataclass(frozen=True, repr=False)
+class BenchResult:
+    engine: Engine
+    launches: list[LaunchResult]
+    checks: list[Check]  # one for each `dev.expect`, when data was verified
+    findings: list[Finding]
+    about: dict[str, Any]  # the chip, the bench, its parameters and what was assumed
+    host: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def time_ns(self) -> float:
+        return sum(x.launch.timing.duration_ps * x.launch.repeat for x in self.launches) / PS_PER_NS
+
+    @property
+    def verified(self) -> bool | None:
+        """None if nothing was compared, or nothing was launched to be judged."""
+        if not self.launches or not any(check.size for check in self.checks):
+            return None
+        return all(check.passed for check in self.checks)
+
+    @property
+    def ok(self) -> bool:
+        return self.verified is not False and not any(
+            finding.severity == "error" for finding in self.findings
+        )
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return combine(launch.statistics for launch in self.launches)
+
+    @property
+    def flops(self) -> int:
+        """Of the matrix units, without masked padding."""
+        return self.statistics.counts["flops"]
+
+    @property
+    def hbm_read_bytes(self) -> int:
+        return self.statistics.counts["hbm_read_bytes"]
+
+    @property
+    def hbm_write_bytes(self) -> int:
+        return self.statistics.counts["hbm_write_bytes"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, which `docs/results.md` describes. Only `host` differs between equal runs."""
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "verified": self.verified,
+            **_figures(self.statistics),
+            "findings": [asdict(finding) for finding in self.findings],
+            "checks": [_strict_json(asdict(check)) for check in self.checks],
+            "launches": [launch.to_dict() for launch in self.launches],
+            **{"bench": None, "parameters": {}, "assumed": [], "ignored_options": []},
+            **self.about,
+            "host": self.host,
+        }
+
+    def __str__(self) -> str:
+        from ..reports.verdict import format_verdict
+
+        return format_verdict(self)
+
+    def __repr__(self) -> str:
+        return f"BenchResult(time_ns={self.time_ns}, verified={self.verified}, ok={self.ok})"
+
+
+def _strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are spelled out."""
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def make_result(engine: Engine, sanitize: bool) -> BenchResult:
+    launches = engine.op_log.launches
+    findings = list(engine.executor.findings)
+    for launch in launches:
+        findings += find_out_of_bounds(launch.kernel) if sanitize else ()
+        findings += _spills(launch)
+    if not launches:
+        message = (
+            "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
+        )
+        findings.append(Finding("no_launch", "error", "", 0, message))
+    first_of_each = {
+        (x.kind, x.file, x.line, x.message.count("'") and x.message.split("'")[1]): x
+        for x in reversed(findings)
+    }
+    host = {"phase1_s": engine.phase1_s, "phase2_s": engine.phase2_s}
+    return BenchResult(
+        engine,
+        [LaunchResult(launch) for launch in launches],
+        list(engine.executor.checks),
+        sorted(
+            first_of_each.values(), key=lambda x: (x.severity != "error", x.file, x.line, x.kind, x.message)
+        ),
+        dict(engine.op_log.about),
+        host,
+    )
+
+
+def _spills(launch: Launch) -> list[Finding]:
+    for group, timing in zip(launch.kernel.groups, launch.timing.groups):
+        if spilled := timing.placement.spilled_bytes:
+            largest = max(
+                (op for op, held in zip(group.ops, timing.placement.in_registers) if held),
+                key=lambda op: op.nbytes,
+            )
+            message = (
+                f"kernel '{launch.kernel.name}' overflows the register file by {format_bytes(spilled)}, which costs time. "
+                f"Its largest value is {largest.label or largest.name}, of {format_bytes(largest.nbytes)}. Use smaller blocks."
+            )
+            return [Finding("register_spill", "warning", largest.site.file, largest.site.line, message)]
+    return []
+
+
+def replay(path: StrPath, sanitize: bool = True) -> BenchResult:
+    """Verify again from a saved log alone. Its times are the saved ones."""
+    log = OpLog.load(path)
+    try:
+        engine = Engine(ChipMachine(Chip.model_validate(log.about["chip"])), op_log=log)
+        if any(isinstance(entry, Expectation) for entry in log.entries):
+            engine.replay()
+        result = make_result(engine, sanitize)
+        result.to_dict()
+    except (LookupError, ValueError, TypeError, AttributeError, AssertionError, MemoryError) as error:
+        raise InputError(
+            f"{path} cannot be replayed: {str(error).splitlines()[0] if str(error) else 'it is damaged'}"
+        ) from error
+    return result

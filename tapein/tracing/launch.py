@@ -1,0 +1,111 @@
+"""Tracing a whole launch: all programs as one group, split wherever their control flow parts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sim_engine.errors import KernelError, LimitError, TapeinError
+from sim_engine.program import Group, TracedKernel
+from sim_engine.progress import report_progress
+from sim_engine.rounding import Array
+
+from .graph import Diverged, NeedsTurns
+from .lowering import lower
+from .steering import Evaluator, Memory
+from .tracer import KERNEL_MARK, MOST_OPS, LaunchContext, Tracer, current
+
+MOST_PROGRAMS = 1 << 24
+# A small group that keeps splitting is traced faster one program at a time.
+_RESTLESS_SPLITS, _RESTLESS_SIZE = 3, 4
+
+
+def trace_launch(
+    name: str, grid: tuple[int, ...], body: Callable[[], object], memory: Memory, tf32: bool, pe_count: int
+) -> TracedKernel:
+    """`body` runs the kernel once for whichever group is being traced."""
+    count = math.prod(grid)
+    if count > MOST_PROGRAMS:
+        raise LimitError(
+            f"kernel '{name}' has {count:,} programs; the limit is {MOST_PROGRAMS:,}. Use larger blocks."
+        )
+    launch = LaunchContext(name, grid, Evaluator(memory, alone=count == 1), tf32)
+    try:
+        return TracedKernel(name, grid, _trace_groups(launch, count, body))
+    except NeedsTurns:
+        from .turns import trace_in_turns
+
+        launch = replace(launch, evaluate=Evaluator(memory, alone=True))
+        groups = trace_in_turns(launch, count, pe_count, partial(_run, body))
+        return TracedKernel(name, grid, groups, cooperative=True)
+
+
+def _trace_groups(launch: LaunchContext, count: int, body: Callable[[], object]) -> list[Group]:
+    groups: list[Group] = []
+    pending = [(np.arange(count), 0)] if count else []
+    traced = op_count = 0
+    while pending:
+        programs, splits = pending.pop()
+        report_progress(f"tracing {launch.name}", traced, count)
+        launch.evaluate.begin_group(len(programs))
+        tracer = Tracer(launch, programs)
+        try:
+            _run(body, tracer)
+            ops, _ = lower(tracer.nodes, launch.evaluate)
+        except Diverged as diverged:
+            restless = splits >= _RESTLESS_SPLITS and len(programs) <= _RESTLESS_SIZE
+            pending += [
+                (part, splits + 1) for part in _parts(programs, programs if restless else diverged.labels)
+            ]
+            continue
+        groups.append(Group(programs, ops))
+        traced, op_count = traced + len(programs), op_count + len(programs) * len(ops)
+        if op_count > MOST_OPS:
+            tracer.refuse_size(f"at least {op_count:,} ops, more than {MOST_OPS:,}")
+    return sorted(groups, key=lambda group: group.programs[0])
+
+
+def _parts(programs: Array, labels: Array) -> list[Array]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(programs[order], np.flatnonzero(labels[order][1:] != labels[order][:-1]) + 1)
+
+
+def _run(body: Callable[[], object], tracer: Tracer) -> None:
+    """Whatever goes wrong inside the kernel comes out with the kernel's line."""
+    token = current.set(tracer)
+    try:
+        body()
+    except KernelError as error:
+        if not error.file:
+            error.file, error.line = _kernel_line(error)
+        raise
+    except TapeinError as error:
+        if isinstance(error, LimitError):
+            raise
+        raise KernelError(str(error), *_kernel_line(error)) from error
+    except Exception as error:
+        if type(error).__name__ == "BdbQuit":  # the user left a debugger
+            raise
+        raise KernelError(f"{type(error).__name__}: {error}{_hint(error)}", *_kernel_line(error)) from error
+    finally:
+        current.reset(token)
+
+
+def _kernel_line(error: BaseException) -> tuple[str, int]:
+    place, step = ("", 0), error.__traceback__
+    while step is not None:
+        if KERNEL_MARK in step.tb_frame.f_globals:
+            place = step.tb_frame.f_code.co_filename, step.tb_lineno
+        step = step.tb_next
+    return place
+
+
+def _hint(error: Exception) -> str:
+    if isinstance(error, AttributeError) and isinstance(error.obj, int):
+        return (
+            ". It is a compile-time constant; so is any int argument equal to 1, unless "
+            "jit(do_not_specialize=[...]) lists it. tl.cast(x, dtype) takes both kinds."
+        )
+    return ""
