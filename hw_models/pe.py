@@ -85,13 +85,16 @@ class Pe:
                 cache.lines.move_to_end,
             )
             kinds = self.memory.transfers.kinds
-        begin = now = self.env.now
+        # Alone on a PE, a program queues its compute ops from the start. With neighbours, it queues each
+        # as it reaches it.
+        earliest = now = self.env.now
+        shared = plan.shared
         ends: list[float] = []
         issues: list[float] = []
         limits: list[int] = []
         cost: Any
         for unit, waits, holds_up, cost in plan.steps(row):
-            ready = begin
+            ready = now if shared else earliest
             for earlier in waits:
                 if ends[earlier] > ready:
                     ready = ends[earlier]

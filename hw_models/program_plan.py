@@ -36,13 +36,13 @@ class ProgramPlan:
     ) -> None:
         """`shared` says that several programs are resident on a PE, and compete for its units."""
         self.group, self.order, self.placement = group, schedule.order, schedule.placement
-        self._transfers = transfers
+        self.shared, self._transfers = shared, transfers
         self._units: list[int] = self.placement.units.tolist()
         self._cycle_ps = matrix.cycle_ps, vector.cycle_ps
         self._costs = self._cost_columns(matrix, vector)
         self.position = {op: position for position, op in enumerate(self.order)}
         self.transfer_ops = [op for op in self.order if self._units[op] == _DMA]
-        self._steps = [self._step(op, shared) for op in self.order]
+        self._steps = [self._step(op) for op in self.order]
         # Programs differ only in a few ragged ops, so they share lists of steps.
         self._ragged = [op for op, cost in enumerate(self._costs) if not isinstance(cost, int)]
         self._variants, variant_of = unique_rows([np.asarray(self._costs[op]) for op in self._ragged])
@@ -81,10 +81,10 @@ class ProgramPlan:
             costs.append(int(column[0]) if len(column) == 1 or (column == column[0]).all() else column)
         return costs
 
-    def _step(self, op: int, shared: bool) -> Step:
+    def _step(self, op: int) -> Step:
         unit, waits, cost = self._units[op], self.placement.waits_for[op], self._costs[op]
         # Claiming a unit for an op that still waits on the other unit would idle it for the neighbours.
-        holds_up = unit == _DMA or (shared and any(self._units[other] != _DMA for other in waits))
+        holds_up = unit == _DMA or (self.shared and any(self._units[other] != _DMA for other in waits))
         positions = tuple(self.position[other] for other in waits)
         return unit, positions, holds_up, self._priced(unit, cost if isinstance(cost, int) else 0)
 
