@@ -1,0 +1,124 @@
+"""The speed of both phases, as ratios measured side by side.
+
+Usage: python benchmarks/core_speed.py [phase1] [log] [phase2] [scaling] [huge] [help]
+"""
+
+import gc
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from measuring import (
+    REFERENCE_JOB,
+    REFERENCE_OPS,
+    Row,
+    best_of,
+    print_rows,
+    run_fresh,
+    seconds,
+    simpy_floor_s,
+)
+
+import tapein
+
+
+def phase1() -> Iterator[Row]:
+    def fresh_s(chip: str) -> float:
+        result = run_fresh("gemm", chip=chip, **REFERENCE_JOB)
+        assert result["ops"] == REFERENCE_OPS
+        return result["host"]["phase1_s"]
+
+    for chip in ("npu16", "h100"):
+        ours, floor = best_of(5, partial(fresh_s, chip), simpy_floor_s)
+        yield Row(
+            f"Phase 1, {chip}, to the SimPy floor", ours / floor, 4, "x", f"{ours:.3f} s, {floor:.3f} s"
+        )
+
+
+def log() -> Iterator[Row]:
+    tapein.run("gemm", m=8, n=8, k=8)
+    tracemalloc.start()
+    op_log = tapein.run("gemm", **REFERENCE_JOB).engine.op_log
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    yield Row("Op log, for each op", held / REFERENCE_OPS, 48, " B", f"{len(op_log):,} records")
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def phase2() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    a, b = rng.random((2, 2048, 2048), np.float32) * 2 - 1
+    q, k, v = rng.random((3, 8, 1024, 64), np.float32) * 2 - 1
+    x = rng.random((4096, 1024), np.float32) * 2 - 1
+    attention = {"heads": 8, "seq_q": 1024, "seq_kv": 1024, "head_dim": 64, "dtype": "f16"}
+    cases: list[tuple[str, dict, Callable[[], object], float]] = [
+        ("gemm", {"m": 2048, "n": 2048, "k": 2048, "dtype": "f16"}, lambda: a @ b, 2.2),
+        ("attention", attention, lambda: _softmax(q @ k.swapaxes(1, 2) * np.float32(0.125)) @ v, 2),
+        ("softmax", {"rows": 4096, "cols": 1024, "dtype": "f32"}, lambda: _softmax(x), 4),
+    ]
+
+    def replay_s(bench: str, parameters: dict) -> float:
+        result = tapein.run(bench, verify_data=True, sanitize=False, **parameters)
+        assert result.verified
+        return result.host["phase2_s"]
+
+    for bench, parameters, plain, most in cases:
+        ours, numpy = best_of(7, partial(replay_s, bench, parameters), partial(seconds, plain))
+        yield Row(f"Phase 2, {bench}, to NumPy", ours / numpy, most, "x", f"{ours:.3f} s, {numpy:.3f} s")
+
+
+def scaling() -> Iterator[Row]:
+    small, large = (
+        min(
+            (run_fresh("gemm", warm=True, **REFERENCE_JOB | {"m": m}) for _ in range(3)),
+            key=lambda x: x["wall_s"],
+        )
+        for m in (4096, 40960)
+    )
+    yield Row("Ten times the ops, time", large["wall_s"] / small["wall_s"], 12, "x", f"{large['ops']:,} ops")
+    growth = (
+        f"{small['grown_bytes'] / 1e6:.0f} MB, {large['grown_bytes'] / 1e6:.0f} MB above the idle process"
+    )
+    yield Row("Ten times the ops, memory", large["grown_bytes"] / small["grown_bytes"], 12, "x", growth)
+
+
+def huge() -> Iterator[Row]:
+    cube = dict.fromkeys("mnk", 16384)
+    for tiles, job in (("chosen tiles", cube), ("128x128x64 tiles", REFERENCE_JOB | cube)):
+        result = run_fresh("gemm", **job)
+        detail = f"{result['ops']:,} ops in {result['wall_s']:.1f} s"
+        yield Row(f"GEMM 16384^3, timing only, {tiles}", result["peak_bytes"] / 1e9, 1, " GB", detail)
+
+
+def help_page() -> Iterator[Row]:
+    def command_s(*command: str) -> float:
+        return seconds(partial(subprocess.run, command, check=True, capture_output=True))
+
+    script = shutil.which("tapein", path=Path(sys.executable).parent) or "tapein"
+    ours, numpy = best_of(
+        9, partial(command_s, script, "--help"), partial(command_s, sys.executable, "-c", "import numpy")
+    )
+    yield Row("tapein --help, to importing NumPy", ours / numpy, 4, "x", f"{ours:.3f} s, {numpy:.3f} s")
+
+
+MEASURES = {
+    "phase1": phase1,
+    "log": log,
+    "phase2": phase2,
+    "scaling": scaling,
+    "huge": huge,
+    "help": help_page,
+}
+
+if __name__ == "__main__":
+    print_rows([row for name in sys.argv[1:] or MEASURES for row in MEASURES[name]()])

@@ -1,0 +1,91 @@
+"""What the benchmarks share: the SimPy floor, the best of several runs, and the table of ratios."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+REFERENCE_JOB = {
+    "m": 4096,
+    "n": 4096,
+    "k": 4096,
+    "dtype": "f16",
+    "block_m": 128,
+    "block_n": 128,
+    "block_k": 64,
+}
+REFERENCE_OPS = 199_680
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    value: float
+    most: float  # the target
+    unit: str
+    detail: str
+
+
+def seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def best_of(repeats: int, *measures: Callable[[], float]) -> list[float]:
+    """The least of each measure. They take turns, so a slow spell of the host hits them all."""
+    return [min(times) for times in zip(*([measure() for measure in measures] for _ in range(repeats)))]
+
+
+def simpy_floor_s() -> float:
+    """One bare SimPy timeout for each op of the reference job."""
+    import simpy
+
+    def ticks(env: simpy.Environment) -> Any:
+        for _ in range(REFERENCE_OPS):
+            yield env.timeout(1)
+
+    env = simpy.Environment()
+    env.process(ticks(env))
+    return seconds(env.run)
+
+
+_CHILD = """
+import json, resource, sys, time
+import tapein
+from tapein import run
+arguments = json.loads(sys.argv[1])
+run("add", n=1) if arguments.pop("warm") else None
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+began = time.perf_counter()
+result = run(**arguments).to_dict()
+result["wall_s"] = time.perf_counter() - began
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+unit = 1 if sys.platform == "darwin" else 1024
+print(json.dumps(result | {"peak_bytes": peak * unit, "grown_bytes": (peak - before) * unit}))
+"""
+
+
+def run_fresh(bench: str, warm: bool = False, **arguments: Any) -> dict[str, Any]:
+    """`tapein.run` in a new process: its JSON result, with `wall_s`, `peak_bytes` and `grown_bytes`."""
+    command = [sys.executable, "-c", _CHILD, json.dumps({"bench": bench, "warm": warm, **arguments})]
+    return dict(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+
+
+def print_rows(rows: list[Row]) -> None:
+    from tapein.reports.tables import format_table
+
+    cells = [
+        (
+            x.measure,
+            f"{x.value:.3g}{x.unit}",
+            f"{x.most:g}{x.unit}",
+            "met" if x.value <= x.most else "MISSED",
+            x.detail,
+        )
+        for x in rows
+    ]
+    print(format_table(["measure", "measured", "at most", "", "detail"], cells))
