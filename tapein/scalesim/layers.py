@@ -1,0 +1,69 @@
+"""Layers, and the matrix product that SCALE-Sim makes of each."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Gemm(NamedTuple):
+    """(m x k) times (k x n)."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def product(self) -> "Gemm":
+        return self
+
+    @property
+    def ifmap_words(self) -> int:
+        return self.m * self.k
+
+
+class Conv(NamedTuple):
+    """A convolution of one image, without padding."""
+
+    height: int
+    width: int
+    filter_height: int
+    filter_width: int
+    channels: int
+    filters: int
+    stride_down: int
+    stride_across: int
+
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        """SCALE-Sim rounds up, unlike the frameworks: a last window that overhangs the edge still counts."""
+        return (
+            -((self.filter_height - self.height) // self.stride_down) + 1,
+            -((self.filter_width - self.width) // self.stride_across) + 1,
+        )
+
+    @property
+    def product(self) -> Gemm:
+        down, across = self.out_shape
+        return Gemm(down * across, self.filters, self.filter_height * self.filter_width * self.channels)
+
+    @property
+    def ifmap_words(self) -> int:
+        """Those that some window covers."""
+        down = _covered(self.height, self.filter_height, self.stride_down)
+        return down * _covered(self.width, self.filter_width, self.stride_across) * self.channels
+
+
+def _covered(size: int, window: int, stride: int) -> int:
+    return size // stride * min(window, stride) + min(size % stride, window)
+
+
+Shape = Gemm | Conv
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    shape: Shape
+    where: str = ""  # the file and line
+
+    def __str__(self) -> str:
+        return f"{self.where}: layer '{self.name}'" if self.where else f"layer '{self.name}'"

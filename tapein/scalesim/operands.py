@@ -1,0 +1,93 @@
+"""Seeded operands of a layer, and its golden output, for verification."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from sim_engine.errors import LimitError
+from sim_engine.rounding import Array
+from sim_engine.units import format_bytes
+
+from .layers import Conv, Gemm, Shape
+
+MOST_VERIFIED_BYTES = 1 << 29
+_LARGEST = 11  # small enough that no sum leaves i32
+_CHUNK_ELEMENTS = 1 << 22
+
+
+class Operands(NamedTuple):
+    a: Array
+    b: Array
+    golden: Array
+
+
+def check_verifiable(shape: Shape) -> None:
+    m, n, k = shape.product
+    nbytes = m * k + k * n + 4 * m * n
+    if isinstance(shape, Conv):
+        nbytes += int(np.prod(_padded_shape(shape), dtype=object))
+    if nbytes > MOST_VERIFIED_BYTES:
+        raise LimitError(
+            f"its matrices take {format_bytes(nbytes)}, and at most {format_bytes(MOST_VERIFIED_BYTES)} can be "
+            "verified. Leave out --verify-data, or verify a topology without this layer."
+        )
+
+
+def make_operands(shape: Shape, seed: int) -> Operands:
+    generator = np.random.default_rng([seed, *shape])
+
+    def draw(*sizes: int) -> Array:
+        return generator.integers(-_LARGEST, _LARGEST + 1, sizes, np.int8)
+
+    m, n, k = shape.product
+    if isinstance(shape, Gemm):
+        a, b = draw(m, k), draw(k, n)
+        return Operands(a, b, _exact_product(a, b))
+    ifmap = np.zeros(_padded_shape(shape), np.int8)
+    ifmap[: shape.height, : shape.width] = draw(shape.height, shape.width, shape.channels)
+    filters = draw(shape.filter_height, shape.filter_width, shape.channels, shape.filters)
+    return Operands(_unrolled(ifmap, shape), filters.reshape(k, n), _convolved(ifmap, filters, shape))
+
+
+def _padded_shape(conv: Conv) -> tuple[int, int, int]:
+    """The ifmap with zeros under the last windows, where they overhang its edge."""
+    down, across = conv.out_shape
+    return (
+        (down - 1) * conv.stride_down + conv.filter_height,
+        (across - 1) * conv.stride_across + conv.filter_width,
+        conv.channels,
+    )
+
+
+def _unrolled(ifmap: Array, conv: Conv) -> Array:
+    """A row for each window, as the array sees the ifmap."""
+    windows = sliding_window_view(ifmap, (conv.filter_height, conv.filter_width), axis=(0, 1))
+    strided = windows[:: conv.stride_down, :: conv.stride_across]
+    return strided.transpose(0, 1, 3, 4, 2).reshape(conv.product.m, conv.product.k)
+
+
+def _convolved(ifmap: Array, filters: Array, conv: Conv) -> Array:
+    """By the definition, one filter tap at a time, so that a fault in unrolling cannot hide."""
+    down, across = conv.out_shape
+    total = np.zeros((down * across, conv.filters), np.int32)
+    for y, x in np.ndindex(conv.filter_height, conv.filter_width):
+        under_tap = ifmap[y :: conv.stride_down, x :: conv.stride_across][:down, :across]
+        total += _exact_product(under_tap.reshape(-1, conv.channels), filters[y, x])
+    return total
+
+
+def _exact_product(a: Array, b: Array) -> Array:
+    """In f64, which is exact here and has BLAS; in pieces, since it is eight times as large."""
+    total = np.zeros((len(a), b.shape[1]), np.int32)
+    for depth in _pieces(len(b), b.shape[1]):
+        right = b[depth].astype(np.float64)
+        for rows in _pieces(len(a), max(right.shape)):
+            total[rows] += (a[rows, depth].astype(np.float64) @ right).astype(np.int32)
+    return total
+
+
+def _pieces(rows: int, width: int) -> Iterator[slice]:
+    step = max(_CHUNK_ELEMENTS // width, 1)
+    return (slice(first, first + step) for first in range(0, rows, step))

@@ -1,0 +1,228 @@
+"""SCALE-Sim's topology files: a layer a row, either all convolutions or all GEMMs."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sim_engine.errors import InputError, LimitError
+from sim_engine.files import StrPath, read_text
+
+from .cells import digits_of, positive_number, some_of, squeezed
+from .layers import Conv, Gemm, Layer
+
+MOST_LAYERS = 100_000
+_MOST_BYTES = 16 << 20
+_COLUMNS = {
+    "conv": (
+        "IFMAP Height",
+        "IFMAP Width",
+        "Filter Height",
+        "Filter Width",
+        "Channels",
+        "Num Filter",
+        "Strides",
+    ),
+    "gemm": ("M", "N", "K"),
+}
+_RATIO = re.compile(r"([0-9]{1,9})\s*:\s*([0-9]{1,9})")
+_REMARKS = {
+    "title": "rows that hold only a name are skipped as titles",
+    "sparsity": "sparsity ratios are not modelled, so these layers are timed as dense",
+    "batch": "batch sizes are not modelled, so these layers are timed for one input",
+    "extra": "cells after the last known column are ignored",
+    "stride": "a number after the stride is taken for the stride across, as in SCALE-Sim 2",
+    "depthwise": "'DP' in a name makes a layer of each channel, as in SCALE-Sim",
+    "headerless": "there is no header, so the first row is a layer, where SCALE-Sim would drop it",
+    "reordered": "columns are read by their names, where SCALE-Sim would go by their order",
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    kind: str  # "conv" or "gemm"
+    layers: list[Layer]
+    notes: tuple[str, ...]  # what was skipped, guessed or is not modelled
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]  # without the empty ones at the end
+
+
+def read_topology(path: StrPath, kind: str | None = None) -> Topology:
+    """`kind` is "conv" or "gemm", or None to tell from the file."""
+    if kind is not None and kind.lower() not in _COLUMNS:
+        raise InputError(f"the input type '{kind}' is unknown. Choose from: conv, gemm.")
+    return _TopologyFile(path, kind and kind.lower()).read()
+
+
+def _split_rows(path: StrPath) -> list[_Row]:
+    numbered = enumerate(read_text(path, "SCALE-Sim topology", _MOST_BYTES).split("\n"), 1)
+    lines = [(number, line) for number, line in numbered if not line.lstrip().startswith(("#", "sep="))]
+    # Whichever separator lies before the most numbers; the comma if they tie.
+    sample = "\n".join(line for _, line in lines[:200])
+    separator = max(",;\t|", key=lambda mark: len(re.findall(f'[{mark}][ "]*[0-9]', sample)))
+    rows = []
+    for number, line in lines:
+        try:
+            cells = [
+                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            ]
+        except csv.Error as error:
+            raise InputError(
+                f"{path}:{number}: {error}. A topology has one short row for each layer."
+            ) from None
+        comment = next((i for i, cell in enumerate(cells) if i and cell.startswith("#")), len(cells))
+        del cells[comment:]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append(_Row(number, cells))
+    return rows
+
+
+def _column_key(name: str) -> str:
+    return squeezed(name).removesuffix("s")
+
+
+def _count_numbers(cells: list[str]) -> int:
+    return sum(digits_of(cell) is not None for cell in cells)
+
+
+class _TopologyFile:
+    def __init__(self, path: StrPath, kind: str | None) -> None:
+        self.path = path
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # the lines that each applies to
+        self.header, self.rows = self._header_and_body(_split_rows(path))
+        self.kind = self._detect_kind(kind)
+        self.name_at, self.places = self._find_columns()
+
+    def read(self) -> Topology:
+        layers: list[Layer] = []
+        for row in self.rows:
+            layers += self._layers_of(row, MOST_LAYERS - len(layers))
+        notes = (
+            f"{self.path}: {_REMARKS[remark]} (line{'s' * (len(lines) > 1)} {some_of(lines)})."
+            for remark, lines in self.remarks.items()
+        )
+        return Topology(self.kind, layers, tuple(notes))
+
+    def _remark(self, remark: str, row: _Row) -> None:
+        if self.remarks[remark][-1:] != [str(row.line)]:
+            self.remarks[remark].append(str(row.line))
+
+    def _header_and_body(self, rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+        header: list[str] = []
+        body: list[_Row] = []
+        for row in rows:
+            is_text = not _count_numbers(row.cells[1:])
+            if is_text and len(row.cells) > 3 and not (header or body):
+                header = row.cells
+            elif (len(row.cells) == 1 and _count_numbers(re.split(r"[\s,;|]+", row.cells[0])) < 3) or (is_text and not (header or body)):
+                self._remark("title", row)
+            elif list(map(squeezed, row.cells)) != list(map(squeezed, header)):  # joined files repeat it
+                body.append(row)
+        if not body:
+            raise InputError(
+                f"{self.path} has no layers. Give a header, then rows such as 'conv1, 56, 56, 3, 3, 64, 64, 1,' "
+                "or, for name, M, N and K, 'fc1, 128, 768, 768,'."
+            )
+        if not header:
+            self._remark("headerless", body[0])
+        return header, body
+
+    def _detect_kind(self, asked: str | None) -> str:
+        names = set(map(_column_key, self.header))
+        if names >= {"m", "n", "k"} and len(self.header) < 8:
+            found = "gemm"
+        elif any(name.startswith("ifmap") for name in names):
+            found = "conv"
+        else:
+            return asked or ("conv" if len(self.rows[0].cells) > 6 else "gemm")
+        if asked not in (None, found):
+            raise InputError(
+                f"{self.path} has the columns of a {found} topology, not of {asked}. Leave out -i."
+            )
+        return found
+
+    def _find_columns(self) -> tuple[int, list[int]]:
+        """By name if the header has them all. Many real headers misname one, and then order decides."""
+        names, wanted = list(map(_column_key, self.header)), list(map(_column_key, _COLUMNS[self.kind]))
+        in_order = list(range(1, len(wanted) + 1))
+        if any(names.count(name) != 1 for name in wanted):
+            return 0, in_order
+        places = [names.index(name) for name in wanted]
+        if places != in_order:
+            self._remark("reordered", self.rows[0])
+        spare = [place for place in range(len(names) + 1) if place not in places]
+        named = [place for place, name in enumerate(names) if name in ("layer", "layername", "name", "l")]
+        return (named or spare)[0], places
+
+    def _layers_of(self, row: _Row, room: int) -> Iterator[Layer]:
+        where = f"{self.path}:{row.line}"
+        name = "".join(row.cells[self.name_at : self.name_at + 1]) or f"line{row.line}"
+        sizes = self._sizes(row, where)
+        second_stride = self._read_extra_cells(row, where, sizes[-1])
+        if self.kind == "gemm":
+            count, layers = 1, iter([Layer(name, Gemm._make(sizes), where)])
+        else:
+            conv = _checked(Conv._make((*sizes, second_stride)), where)
+            count, layers = 1, iter([Layer(name, conv, where)])
+            if "DP" in name:
+                self._remark("depthwise", row)
+                count, channel = conv.channels, conv._replace(channels=1)
+                layers = (Layer(f"{name}Channel_{i}", channel, where) for i in range(count))
+        if count > room:
+            raise LimitError(f"{where}: the file has more than {MOST_LAYERS:,} layers. Split it.")
+        return layers
+
+    def _sizes(self, row: _Row, where: str) -> list[int]:
+        columns = _COLUMNS[self.kind]
+        if len(row.cells) <= max(self.places):
+            raise InputError(
+                f"{where}: the row has {len(row.cells)} of {max(self.places) + 1} cells. "
+                f"A {self.kind} row gives a name, then {', '.join(columns)}."
+            )
+        cells = [row.cells[place] for place in self.places]
+        for column, cell in zip(columns, cells):
+            if re.fullmatch("[A-Z]", cell):
+                raise InputError(
+                    f"{where}: {column} is '{cell}', so this file is a template. Put numbers in place of its letters."
+                )
+            if re.fullmatch("0[0-9][0-9]", cell) and len(row.cells) > max(self.places) + 1:
+                raise InputError(
+                    f"{where}: {column} is '{cell}'. Write numbers without thousands separators."
+                )
+        return [positive_number(cell, column, where) for column, cell in zip(columns, cells)]
+
+    def _read_extra_cells(self, row: _Row, where: str, stride: int) -> int:
+        """Note whatever follows the sizes, and return the stride across."""
+        for place, cell in enumerate(row.cells):
+            if not cell or place == self.name_at or place in self.places:
+                continue
+            column = squeezed("".join(self.header[place : place + 1]))
+            after_stride = self.kind == "conv" and place == self.places[-1] + 1
+            if ratio := _RATIO.fullmatch(cell):
+                if int(ratio[1]) != int(ratio[2]):
+                    self._remark("sparsity", row)
+            elif "batch" in column:
+                if positive_number(cell, "Batch Size", where) > 1:
+                    self._remark("batch", row)
+            elif after_stride and digits_of(cell) and (not column or "stride" in column):
+                stride = positive_number(cell, "the second stride", where)
+                self._remark("stride", row)
+            else:
+                self._remark("extra", row)
+        return stride
+
+
+def _checked(conv: Conv, where: str) -> Conv:
+    if conv.filter_height > conv.height or conv.filter_width > conv.width:
+        raise InputError(
+            f"{where}: the {conv.filter_height} x {conv.filter_width} filter is larger than the "
+            f"{conv.height} x {conv.width} ifmap. Include the padding in the ifmap's size."
+        )
+    return conv
