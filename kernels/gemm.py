@@ -1,42 +1,246 @@
-"""Matrix products."""
+"""Matrix products: checking the operands, choosing a variant and its tiles, and launching it."""
 
-import tapein
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
 import tapein.language as tl
-from tapein import Tensor
+from tapein import InputError, Tensor, cdiv, next_power_of_2
 
-from .tiling import gemm_blocks
+from .gemm_epilogue import Epilogue, output_tensor
+from .gemm_kernels import gemm_int4_kernel, gemm_kernel, sum_partials_kernel
+from .gemm_tiles import Operand, Product, Tiles, Wishes, rank_tiles
+from .tiling import stream_block
+
+RULES = Path(__file__).parent / "rules" / "gemm.rules.json"
+VARIANTS = ("whole_k", "split_k")
+"""With "split_k", k is split across PEs wherever the estimate says that it pays."""
+
+KERNEL_TYPES = {
+    "f64": tl.float64,
+    "f32": tl.float32,
+    "f16": tl.float16,
+    "bf16": tl.bfloat16,
+    "f8e4m3": tl.float8e4nv,
+    "f8e5m2": tl.float8e5,
+    "i32": tl.int32,
+    "i8": tl.int8,
+}
+WIDENED = {"i8": "i32", "f8e4m3": "bf16", "f8e5m2": "bf16"}
+"""Sums of 8-bit products overflow 8 bits, so they are stored wider unless the plan says otherwise."""
 
 
-@tapein.jit
-def gemm_kernel(
-    a: tl.tensor,
-    b: tl.tensor,
-    c: tl.tensor,
-    m: int,
-    n: int,
-    k: int,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
-    cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N).to(tl.int64)[None, :]
-    depth = tl.arange(0, BLOCK_K).to(tl.int64)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, k, BLOCK_K):
-        at = start + depth
-        left = tl.load(a + rows * k + at[None, :], mask=(rows < m) & (at[None, :] < k), other=0)
-        right = tl.load(b + at[:, None] * n + cols, mask=(at[:, None] < k) & (cols < n), other=0)
-        total = tl.dot(left, right, total)
-    tl.store(c + rows * n + cols, total, mask=(rows < m) & (cols < n))
+@dataclass(frozen=True)
+class Int4Weights:
+    """A (k x n) matrix whose element [i, j] is (q[i, j] - 8) * scales[i // group_size, j], with q in 0..15.
+
+    packed[i, j] is a u8 that holds q[2i, j] in its low four bits and q[2i + 1, j] in its high four.
+    """
+
+    packed: Tensor
+    scales: Tensor
+    group_size: int
+    k: int
+
+    def __post_init__(self) -> None:
+        if self.group_size < 2 or self.group_size % 2:
+            raise InputError(f"4-bit weights need an even group_size, not {self.group_size}.")
+        wanted = (cdiv(self.k, 2), self.shape[1]), (cdiv(self.k, self.group_size), self.shape[1])
+        if self.packed.dtype != "u8" or (self.packed.shape, self.scales.shape) != wanted:
+            raise InputError(
+                f"4-bit weights of shape {self.shape} need a u8 tensor of shape {wanted[0]} and scales of shape "
+                f"{wanted[1]}, not {self.packed.dtype} {self.packed.shape} and {self.scales.shape}."
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.k, self.packed.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes + self.scales.nbytes
 
 
 def gemm(
-    a: Tensor, b: Tensor, block_m: int | None = None, block_n: int | None = None, block_k: int | None = None
+    a: Tensor,
+    b: Tensor | Int4Weights,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    residual_first: bool = False,
+    scale: Tensor | float | None = None,
+    out: Tensor | None = None,
+    block_m: int | None = None,
+    block_n: int | None = None,
+    block_k: int | None = None,
+    num_stages: int | None = None,
+    split_k: int | None = None,
+    name: str | None = None,
+    precision: dict[str, Any] | None = None,
 ) -> Tensor:
-    """a[m, k] @ b[k, n], summed in f32."""
-    (m, k), n = a.shape, b.shape[1]
-    c = a.device.empty((m, n), a.dtype, "c")
-    bm, bn, bk = gemm_blocks(a.device.chip, m, n, k, a.itemsize, (block_m, block_n, block_k))
-    gemm_kernel[tapein.cdiv(m, bm), tapein.cdiv(n, bn)](a, b, c, m, n, k, BLOCK_M=bm, BLOCK_N=bn, BLOCK_K=bk)
-    return c
+    """activation(a[..., m, k] @ b[..., k, n] * scale + bias) + residual, for views of any strides.
+
+    Batch axes broadcast as in NumPy; `scale`, `bias` and `residual` broadcast to the result. With
+    `residual_first`, the residual is added before the activation. `b` may be narrower than `a`.
+    """
+    shape = _result_shape(a, b)
+    step = resolve_step("gemm", a, out, name, precision)
+    out = output_tensor("gemm", out, a, shape, step.output, name or "c")
+    epilogue = Epilogue(out, scale, bias, residual, activation, residual_first).checked("gemm")
+    multiply(a, b, epilogue, step, Wishes(block_m, block_n, block_k, num_stages, split_k))
+    return out
+
+
+def resolve_step(
+    operator: str, x: Tensor, out: Tensor | None, name: str | None, own: dict[str, Any] | None
+) -> Any:
+    """The step's dtypes. Weights have no say, and an `out` tensor settles the output's."""
+    own = ({"output": out.dtype} if out is not None else {}) | {k: v for k, v in (own or {}).items() if v}
+    step = x.device.precision.resolve(
+        operator, inputs=(x,), name=name, own=own, fallback={"output": WIDENED.get(x.dtype)}
+    )
+    is_integer = step.math == "i8"
+    if step.math not in KERNEL_TYPES or step.math == "i32":
+        raise InputError(f"{operator} multiplies floats or i8, not {step.math}. Set another math dtype.")
+    if step.accumulator not in (("i32", "f32") if is_integer else ("f64", "f32", "f16", "bf16")):
+        raise InputError(
+            f"{operator} cannot sum {step.math} products in {step.accumulator}. Set another accumulator."
+        )
+    return step
+
+
+def operand(tensor: Tensor, math_dtype: str, strides: tuple[int, ...] | None = None) -> Operand:
+    """A tensor's last two axes, as the choice of tiles sees them. One of another dtype is cast."""
+    *_, row_stride, col_stride = strides or tensor.strides
+    casts = tensor.dtype != math_dtype
+    return Operand(
+        tensor.itemsize, (row_stride, col_stride), casts, casts * KERNEL_TYPES[math_dtype].itemsize
+    )
+
+
+def _result_shape(a: Tensor, b: Tensor | Int4Weights) -> tuple[int, ...]:
+    problem = f"gemm cannot multiply the shapes {a.shape} and {b.shape}"
+    if min(a.ndim, len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+        raise InputError(f"{problem}. It needs [..., m, k] and [..., k, n].")
+    try:
+        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    except ValueError:
+        raise InputError(f"{problem}: their batch axes do not broadcast.") from None
+
+
+def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, wishes: Wishes) -> None:
+    """The work of `gemm`, for operators that have resolved their own dtypes and epilogue."""
+    if not epilogue.out.size:
+        return
+    dev = a.device
+    a, weights, epilogue = _with_batch_in_rows(a, b.packed if isinstance(b, Int4Weights) else b, epilogue)
+    *batch, m, n = epilogue.out.shape
+    right = operand(weights, step.math)
+    if isinstance(b, Int4Weights):
+        if step.math == "i8" or wishes.block_k == 1:
+            raise InputError("gemm: 4-bit weights need a float math dtype, and a block_k of 2 or more.")
+        right = right._replace(vector_ops=3, temporary_bytes=1 + KERNEL_TYPES[step.math].itemsize, packing=2)
+    product = Product(
+        m,
+        n,
+        max(a.shape[-1], right.packing),
+        operand(a, step.math),
+        right,
+        Operand(epilogue.out.itemsize, epilogue.out.strides[-2:]),  # type: ignore[arg-type]
+        step.math,
+        step.accumulator,
+        math.prod(batch),
+        finish=epilogue.cost(step.accumulator),
+    )
+    if wishes.split_k is None and _variant(a, product, wishes) == "whole_k":
+        wishes = wishes._replace(split_k=1)
+    int4 = b if isinstance(b, Int4Weights) else None
+    dev.choose(
+        rank_tiles(dev.chip, product, wishes),
+        lambda tiles: _launch(a, weights, int4, epilogue, product, tiles),
+    )
+
+
+def _variant(a: Tensor, product: Product, wishes: Wishes) -> str:
+    context = {key: getattr(product, key) for key in ("m", "n", "k", "batch")} | {
+        "dtype": a.dtype,
+        "blocks_given": any(wishes[:3]),
+        "outputs_per_pe": product.batch * product.m * product.n // a.device.chip.pe.count,
+    }
+    return selected(a, RULES, context, VARIANTS)
+
+
+def selected(x: Tensor, table: Path, context: dict[str, Any], variants: tuple[str, ...]) -> str:
+    variant: str = x.device.rules.select(table, "variant", context)
+    if variant not in variants:
+        raise InputError(f"{table.name}: unknown variant {variant!r}. Use one of {', '.join(variants)}.")
+    return variant
+
+
+def _with_batch_in_rows(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue]:
+    """Views with the same batch axes, at least one. Those that share `b` join m, where strides allow."""
+    batch = (1, *epilogue.out.shape[:-2])
+    a, b = (x.broadcast_to(batch + x.shape[-2:]) for x in (a, b))
+    epilogue = epilogue.viewed(lambda x: x[None])
+    while (
+        a.ndim > 3
+        and (b.shape[-3] == 1 or not b.strides[-3])
+        and all(map(_rows_go_on, (a, *epilogue.tensors)))
+    ):
+        a, b, epilogue = _merged(a), b[..., 0, :, :], epilogue.viewed(_merged)
+    return a, b, epilogue
+
+
+def _rows_go_on(x: Tensor) -> bool:
+    return 1 in x.shape[-3:-1] or x.strides[-3] == x.shape[-2] * x.strides[-2]
+
+
+def _merged(x: Tensor) -> Tensor:
+    shape = (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1])
+    return x.as_strided(shape, (*x.strides[:-3], x.strides[-3 if x.shape[-2] == 1 else -2], x.strides[-1]))
+
+
+def _launch(
+    a: Tensor, b: Tensor, int4: Int4Weights | None, epilogue: Epilogue, product: Product, tiles: Tiles
+) -> None:
+    dev, (m, k), n, splits = a.device, a.shape[-2:], product.n, tiles.split_k
+    partials = (
+        dev.empty((splits, *epilogue.out.shape), product.accumulator, "partials") if splits > 1 else None
+    )
+    target = epilogue.viewed(lambda x: x[None]) if partials is None else Epilogue(partials)
+    grid: tuple[int, ...] = cdiv(m, tiles.block_m) * cdiv(n, tiles.block_n), product.batch, splits
+    while len(grid) > 1 and grid[-1] == 1:
+        grid = grid[:-1]
+    span = cdiv(cdiv(k, tiles.block_k), splits) * tiles.block_k
+    sizes = a.shape[:-2], m, n, k, span, tiles.band
+    options = tiles.options | {"MATH": KERNEL_TYPES[product.math], "SUM": KERNEL_TYPES[product.accumulator]}
+    try:
+        if int4 is None:
+            gemm_kernel[grid](a, b, target.argument, a.strides, b.strides, *sizes, **options)
+        else:
+            strides = a.strides, b.strides[-2:], int4.scales.strides
+            gemm_int4_kernel[grid](
+                a, b, int4.scales, target.argument, *strides, *sizes, int4.group_size, **options
+            )
+        if partials is not None:
+            sum_partials(partials, epilogue)
+    finally:
+        if partials is not None:
+            dev.free(partials)
+
+
+def sum_partials(partials: Tensor, epilogue: Epilogue) -> None:
+    """Add partials[count, *batch, m, n] along the first axis, and finish the sums. There is a batch axis."""
+    dev, (count, *batch, m, n) = partials.device, partials.shape
+    widest = stream_block(dev.chip, partials.size, 4 + partials.itemsize)
+    block_s = min(next_power_of_2(count), max(widest // 64, 1))
+    block_n = min(next_power_of_2(n), widest // block_s)
+    block_m = min(next_power_of_2(m), widest // block_s // block_n)
+    argument = epilogue.viewed(lambda x: x[None]).argument
+    sum_partials_kernel[cdiv(m, block_m) * cdiv(n, block_n), math.prod(batch)](
+        partials, argument, partials.strides, tuple(batch), count, m, n, block_s, block_m, block_n
+    )

@@ -1,9 +1,17 @@
 """The `gemm` bench."""
 
-import tapein
-from tapein import Device, FloatName, Size
+import math
+from collections.abc import Callable
+from typing import Literal
 
+import numpy as np
+
+import tapein
+from tapein import Device, DTypeName, Size, Tensor, cdiv
+
+from ..gemm import WIDENED, Int4Weights
 from ..gemm import gemm as launch
+from .goldens import activation_golden
 
 
 @tapein.bench
@@ -12,11 +20,99 @@ def gemm(
     m: Size = 512,
     n: Size = 14336,
     k: Size = 4096,
-    dtype: FloatName = "bf16",
+    dtype: DTypeName | None = None,
     block_m: Size | None = None,
     block_n: Size | None = None,
     block_k: Size | None = None,
+    num_stages: Size | None = None,
+    split_k: Size | None = None,
+    batch: Size | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: bool = False,
+    activation: str | None = None,
+    residual: bool = False,
+    weight_dtype: Literal["i4", "int4"] | DTypeName | None = None,
+    group_size: Size | None = None,
+    out_dtype: DTypeName | None = None,
 ) -> None:
-    """c[m, n] = a[m, k] @ b[k, n]; by default the up projection of a Llama 3 8B layer."""
-    a, b = dev.random((m, k), dtype, name="a"), dev.random((k, n), dtype, name="b")
-    dev.expect(launch(a, b, block_m, block_n, block_k), lambda: a.numpy() @ b.numpy())
+    """c[m, n] = a[m, k] @ b[k, n]; by default the up projection of a Llama 3 8B layer, in bf16.
+
+    `transpose_b` stores b as [n, k], as a linear layer does. With `batch`, a and b are stacks of matrices,
+    except that 4-bit weights are shared. Those have a scale for every `group_size` (128) rows.
+    """
+    dtype = dev.precision.input_dtype("gemm", dtype, "bf16")
+    stack = (batch,) if batch else ()
+    a = _matrix(dev, (*stack, m, k), dtype, transpose_a, "a")
+    b: Tensor | Int4Weights
+    if weight_dtype in ("i4", "int4"):
+        b = _int4_weights(dev, k, n, group_size or 128, transpose_b, dtype)
+    else:
+        b = _matrix(dev, (*stack, k, n), weight_dtype or dtype, transpose_b, "b")
+    added_dtype = WIDENED.get(dtype, dtype)
+    row = dev.random(n, added_dtype, name="bias") if bias else None
+    skip = dev.random((*stack, m, n), added_dtype, name="residual") if residual else None
+    # Integer weights stand for fractions when the activations are floats.
+    scale = dev.random(n, "f32", 0.004, 0.008, "scale") if weight_dtype == "i8" != dtype else None
+    c = launch(
+        a,
+        b,
+        scale=scale,
+        bias=row,
+        activation=activation,
+        residual=skip,
+        block_m=block_m,
+        block_n=block_n,
+        block_k=block_k,
+        num_stages=num_stages,
+        split_k=split_k,
+        precision={"output": out_dtype},
+    )
+
+    def golden() -> np.ndarray:
+        right = int4_values(b) if isinstance(b, Int4Weights) else b.numpy()
+        # Doubles hold sums of byte products exactly, and BLAS is far quicker than NumPy's integer loops.
+        total = (a.numpy().astype(np.float64) if dtype == "i8" else a.numpy()) @ right
+        return epilogue_golden(total if scale is None else total * scale.numpy(), row, activation, skip, c)
+
+    expect_sums(dev, c, golden, k)
+
+
+def expect_sums(dev: Device, out: Tensor, golden: Callable[[], np.ndarray], length: int) -> None:
+    """Expect sums of `length` products, as closely as the dtypes of the steps so far allow."""
+    if not dev.verify_data:
+        return
+    steps, values, atol = dev.precision.steps, golden(), None
+    coarsest = max((tapein.as_dtype(step.coarsest) for step in steps), key=lambda dtype: dtype.epsilon)
+    if any(tapein.as_dtype(step.accumulator).is_narrow_float for step in steps):
+        # The sum is rounded after each block of k, and the errors add up like a random walk.
+        atol = coarsest.epsilon * (2 + math.sqrt(length / 8)) * float(np.sqrt(np.mean(np.square(values))))
+    dev.expect(out, values, atol=atol, precision=coarsest)
+
+
+def epilogue_golden(
+    total: np.ndarray, bias: Tensor | None, activation: str | None, residual: Tensor | None, out: Tensor
+) -> np.ndarray:
+    total = activation_golden(total if bias is None else total + bias.numpy(), activation)
+    total = total if residual is None else total + residual.numpy()
+    element = tapein.as_dtype(out.dtype)
+    return total if element.is_float else np.clip(np.floor(total + 0.5), element.smallest, element.largest)
+
+
+def int4_values(weights: Int4Weights) -> np.ndarray:
+    high, low = np.divmod(weights.packed.numpy(), 16)
+    levels = np.stack([low, high], axis=1).reshape(-1, weights.shape[1])[: weights.k].astype(np.float32) - 8
+    values: np.ndarray = levels * weights.scales.numpy()[np.arange(weights.k) // weights.group_size]
+    return values
+
+
+def _matrix(dev: Device, shape: tuple[int, ...], dtype: str, transposed: bool, name: str) -> Tensor:
+    if transposed:
+        return dev.random((*shape[:-2], shape[-1], shape[-2]), dtype, name=name).transpose()
+    return dev.random(shape, dtype, name=name)
+
+
+def _int4_weights(dev: Device, k: int, n: int, group_size: int, transposed: bool, dtype: str) -> Int4Weights:
+    packed = _matrix(dev, (cdiv(k, 2), n), "u8", transposed, "b")
+    scales = dev.random((cdiv(k, group_size), n), dtype, 1 / 16, 1 / 8, "scales")
+    return Int4Weights(packed, scales, group_size, k)

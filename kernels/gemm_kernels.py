@@ -1,0 +1,133 @@
+"""The kernels of matrix products. Tensors come with their strides, so any view can be an operand."""
+
+import tapein
+import tapein.language as tl
+
+from .gemm_epilogue import Epilogue, accumulate, finish, moved, unravel
+
+
+@tapein.jit
+def tile_corner(m: int, n: int, band: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple:
+    """The first row and column of this program's tile.
+
+    Programs go down a `band` of tile rows before they go across, so that those that run together
+    find each other's operands in the cache.
+    """
+    program, per_band = tl.program_id(0).to(tl.int64), band * tl.cdiv(n, BLOCK_N)
+    top = program // per_band * band
+    height = tl.minimum(tl.cdiv(m, BLOCK_M) - top, band)
+    return (top + program % per_band % height) * BLOCK_M, program % per_band // height * BLOCK_N
+
+
+@tapein.jit
+def gemm_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    epilogue: Epilogue,
+    a_strides: tuple,
+    b_strides: tuple,
+    batch_shape: tuple,
+    m: int,
+    n: int,
+    k: int,
+    span: int,
+    band: int,
+    MATH: tl.constexpr,
+    SUM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """The grid is tiles x batch x splits. Each split sums `span` of k into an output of its own."""
+    first_row, first_col = tile_corner(m, n, band, BLOCK_M, BLOCK_N)
+    batch, split = unravel(tl.program_id(1).to(tl.int64), batch_shape), tl.program_id(2).to(tl.int64)
+    rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
+    depth = split * span + tl.arange(0, BLOCK_K)
+    a_depth, b_depth = depth[None, :], depth[:, None]
+    a, b = moved(a, batch + (rows, a_depth), a_strides), moved(b, batch + (b_depth, cols), b_strides)
+    a_step, b_step = tl.cast(a_strides[-1], tl.int64) * BLOCK_K, tl.cast(b_strides[-2], tl.int64) * BLOCK_K
+    in_m, in_n = rows < m, cols < n
+    total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    for remaining in range(k, k - span, -BLOCK_K):
+        left = tl.load(a, mask=in_m & (a_depth < remaining), other=0)
+        right = tl.load(b, mask=in_n & (b_depth < remaining), other=0)
+        total = accumulate(total, left.to(MATH), right.to(MATH))
+        a += a_step
+        b += b_step
+    finish(total, epilogue, (split,) + batch, first_row, (m,), m, cols, n, PARTS)
+
+
+@tapein.jit
+def gemm_int4_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    epilogue: Epilogue,
+    a_strides: tuple,
+    b_strides: tuple,
+    scale_strides: tuple,
+    batch_shape: tuple,
+    m: int,
+    n: int,
+    k: int,
+    span: int,
+    band: int,
+    GROUP: tl.constexpr,
+    MATH: tl.constexpr,
+    SUM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """`gemm_kernel` for `Int4Weights`. Even and odd rows get a dot each, so nothing is interleaved."""
+    RUN: tl.constexpr = min(BLOCK_K, GROUP & -GROUP)  # so many rows in a row always share a scale
+    first_row, first_col = tile_corner(m, n, band, BLOCK_M, BLOCK_N)
+    batch, split = unravel(tl.program_id(1).to(tl.int64), batch_shape), tl.program_id(2).to(tl.int64)
+    rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
+    total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    for start in range(split * span, (split + 1) * span, BLOCK_K):
+        depth = start + tl.arange(0, BLOCK_K)[None, :]
+        pairs = start // 2 + tl.arange(0, BLOCK_K // 2)[:, None]
+        runs = start + RUN * tl.arange(0, BLOCK_K // RUN)[:, None]
+        left = tl.load(moved(a, batch + (rows, depth), a_strides), mask=(rows < m) & (depth < k), other=0)
+        packed = tl.load(moved(b, (pairs, cols), b_strides), mask=(2 * pairs < k) & (cols < n), other=0)
+        scale = tl.load(
+            moved(scales, (runs // GROUP, cols), scale_strides), mask=(runs < k) & (cols < n), other=0
+        )
+        scale = scale.to(MATH)[:, None, :]
+        zero = (scale * -8).to(MATH)
+        packed = packed.reshape(BLOCK_K // RUN, RUN // 2, BLOCK_N)
+        even, odd = tl.split(left.to(MATH).reshape(BLOCK_M, BLOCK_K // 2, 2))
+        low = tl.fma((packed & 15).to(MATH), scale, zero)
+        total = accumulate(total, even, low.reshape(BLOCK_K // 2, BLOCK_N))
+        high = tl.fma((packed >> 4).to(MATH), scale, zero)
+        total = accumulate(total, odd, high.reshape(BLOCK_K // 2, BLOCK_N))
+    finish(total, epilogue, (split,) + batch, first_row, (m,), m, cols, n, PARTS)
+
+
+@tapein.jit
+def sum_partials_kernel(
+    partials: tl.tensor,
+    epilogue: Epilogue,
+    strides: tuple,
+    batch_shape: tuple,
+    count: int,
+    m: int,
+    n: int,
+    BLOCK_S: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Add partials[count, *batch, m, n] along the first axis, in a fixed order, and finish the sums."""
+    first_row, first_col = tile_corner(m, n, 1, BLOCK_M, BLOCK_N)
+    batch = unravel(tl.program_id(1).to(tl.int64), batch_shape)
+    rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
+    total = tl.zeros((BLOCK_M, BLOCK_N), partials.dtype.element_ty)
+    for start in range(0, count, BLOCK_S):
+        which = start + tl.arange(0, BLOCK_S).to(tl.int64)[:, None, None]
+        pointers = moved(partials, (which,) + batch + (rows, cols), strides)
+        block = tl.load(pointers, mask=(which < count) & (rows < m) & (cols < n), other=0)
+        total = (total + tl.sum(block, 0)).to(total.dtype)
+    finish(total, epilogue, (0,) + batch, first_row, (m,), m, cols, n, 1)
