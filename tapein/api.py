@@ -8,6 +8,7 @@ from sim_engine.findings import Finding
 from sim_engine.progress import report_progress
 
 from .language.host import cdiv, next_power_of_2
+from .runtime.autotune import Config, autotune, heuristics
 from .runtime.benches import Bench, bench, run
 from .runtime.device import Device
 from .runtime.kernel import Kernel, jit
@@ -19,6 +20,7 @@ __all__ = [
     "Bench",
     "BenchResult",
     "Chip",
+    "Config",
     "DTypeName",
     "DeadlockError",
     "Device",
@@ -34,8 +36,10 @@ __all__ = [
     "TapeinError",
     "Tensor",
     "as_dtype",
+    "autotune",
     "bench",
     "cdiv",
+    "heuristics",
     "jit",
     "load_chip",
     "next_power_of_2",

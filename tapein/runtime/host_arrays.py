@@ -4,7 +4,9 @@ Each storage gets a buffer on the device, so views and aliases share memory ther
 It is copied in before a launch if it has changed, and what the launch wrote is copied back.
 """
 
+import contextlib
 import ctypes
+import gc
 import sys
 import weakref
 from collections.abc import Collection, Mapping
@@ -52,7 +54,8 @@ def _locate(name: str, array: Any) -> _Array:
             f"argument '{name}' has the dtype {array.dtype}, which kernels cannot use. Convert it."
         ) from None
     if not isinstance(array, np.ndarray):
-        return _locate_torch(name, array, dtype)
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            return _locate_torch(name, array, dtype)
     if not array.dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
         raise InputError(
             f"argument '{name}' is byte-swapped or not aligned. Pass np.ascontiguousarray of it."
@@ -71,6 +74,8 @@ def _locate_torch(name: str, tensor: Any, dtype: DType) -> _Array:
     storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
     if storage is None or storage.device.type != "cpu":
         raise InputError(f"argument '{name}' must be a dense CPU tensor. Move it with .cpu().")
+    if tensor.numel() and not storage.nbytes():
+        raise InputError(f"argument '{name}' has no memory of its own. Pass a plain tensor.")
     start = storage.data_ptr()
     address = start + tensor.storage_offset() * dtype.itemsize
     version = 0 if tensor.is_inference() else tensor._version
@@ -110,12 +115,14 @@ class HostArrays:
         self._by_buffer: dict[Buffer, _Mirror] = {}
         self._writes: list[HostWrite] = []
         self._kept_bytes = 0
+        self._bound: set[tuple[int, int]] = set()  # the spans that are up to date for this launch
+        self._torch_storages: list[tuple[int, int, Any]] | None = None
 
     def bind(self, arrays: Mapping[str, Any]) -> dict[str, TensorView]:
         """The device's view of each array, holding the host's present values."""
         located = {name: _locate(name, array) for name, array in arrays.items()}
         self._free_dead()
-        views, copied = {}, set()
+        views = {}
         for name, array in located.items():
             span = _joint_span(array, located.values())
             if span not in self.mirrors:
@@ -124,8 +131,8 @@ class HostArrays:
                     buffer, span[0], weakref.ref(array.owner)
                 )
             mirror = self.mirrors[span]
-            if span not in copied:
-                copied.add(span)
+            if span not in self._bound:
+                self._bound.add(span)
                 mirror.read_only = name
                 self._copy_in(mirror, array.version)
             if array.writable:
@@ -159,13 +166,15 @@ class HostArrays:
 
     def finish(self, written: Collection[Buffer]) -> None:
         """After a launch or a failed one: copy back what it wrote, and let go of the host's memory."""
-        if not self.timing_only:
-            self.engine.replay()
-            for mirror in filter(None, map(self._by_buffer.get, written)):
-                mirror.host_bytes()[:] = self.engine.memory_store.bytes_of(mirror.buffer)
-        for write in self._writes:
-            write.source = None
-        self._writes.clear()
+        try:
+            if not self.timing_only:
+                self.engine.replay()
+                for mirror in filter(None, map(self._by_buffer.get, written)):
+                    mirror.host_bytes()[:] = self.engine.memory_store.bytes_of(mirror.buffer)
+        finally:
+            for write in self._writes:
+                write.source = None
+            self._writes, self._bound, self._torch_storages = [], set(), None
 
     def check_writable(self, written: Collection[Buffer]) -> None:
         for mirror in filter(None, map(self._by_buffer.get, written)):
@@ -175,11 +184,41 @@ class HostArrays:
                 )
 
     def buffer_at(self, host_address: int) -> tuple[Buffer, int] | None:
-        """The buffer behind a pointer into a live array that has been bound, and that array's start."""
+        """The buffer behind a pointer from `data_ptr()`, and where that buffer's array starts on the host.
+
+        It may point into any live torch tensor, or into a NumPy array that has been an argument.
+        """
+        if not self._bound:
+            return None
+        span = next((span for span in self._bound if span[0] <= host_address < span[1]), None)
+        if span is not None:
+            return self.mirrors[span].buffer, span[0]
+        array = self._array_at(host_address)
+        if array is None:
+            return None
+        buffer = self.bind({"pointee": array})["pointee"].buffer
+        return buffer, self._by_buffer[buffer].start
+
+    def _array_at(self, host_address: int) -> Any:
         for (start, stop), mirror in self.mirrors.items():
-            if start <= host_address < stop and mirror.owner() is not None:
-                return mirror.buffer, start
-        return None
+            if start <= host_address < stop and isinstance(owner := mirror.owner(), np.ndarray):
+                return owner
+        if self._torch_storages is None:
+            self._torch_storages = _live_torch_storages()
+        return next((x for start, stop, x in self._torch_storages if start <= host_address < stop), None)
+
+
+def _live_torch_storages() -> list[tuple[int, int, Any]]:
+    """The addresses of every torch tensor's storage. Nothing else tells whom a bare address belongs to."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    found, kinds = [], (torch.Tensor, torch.nn.Parameter)
+    for tensor in [x for x in gc.get_objects() if type(x) in kinds]:
+        with contextlib.suppress(InputError, RuntimeError):  # it is sparse, or not on the CPU
+            array = _locate("", tensor)
+            found.append((array.start, array.stop, tensor))
+    return found
 
 
 def _joint_span(array: _Array, arrays: Collection[_Array]) -> tuple[int, int]:

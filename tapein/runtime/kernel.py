@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, overload
 
 import numpy as np
@@ -13,6 +14,7 @@ from sim_engine.errors import InputError, suggest
 from sim_engine.program import TracedKernel
 from sim_engine.tensors import TensorView
 
+from .. import language
 from ..language import types
 from ..language.function import KernelFunction, translate
 from ..language.semantics import Block, scalar
@@ -25,13 +27,28 @@ GPU_OPTIONS = frozenset(
     (
         *("num_warps", "num_ctas", "maxnreg", "enable_fp_fusion", "enable_reflect_ftz", "launch_pdl"),
         *("launch_cooperative_grid", "debug", "sanitize_overflow", "matrix_instr_nonkdim", "waves_per_eu"),
-        *("kpack", "grf_mode", "extern_libs", "ir_override", "stream"),
+        *("kpack", "grf_mode", "extern_libs", "ir_override", "stream", "ptx_options", "ptx_version"),
+        *("num_buffers_warp_spec", "num_consumer_groups", "reg_dec_producer", "reg_inc_consumer"),
+        *("cluster_dims", "schedule_hint", "allow_flush_denorm", "instrumentation_mode"),
     )
 )
 """Launch options that mean nothing on a simulated chip. They are accepted, and named in the result."""
 _CHIP_OPTIONS = ("num_stages", "programs_per_pe")
 
 Grid = Sequence[int] | int | Callable[[dict[str, Any]], Any]
+
+_trial_times_ns: ContextVar[list[float] | None] = ContextVar("trial_times_ns", default=None)
+
+
+@contextlib.contextmanager
+def timed_trials() -> Iterator[list[float]]:
+    """Launches in this block are only timed, and leave no trace. The list gets their nanoseconds."""
+    times_ns: list[float] = []
+    token = _trial_times_ns.set(times_ns)
+    try:
+        yield times_ns
+    finally:
+        _trial_times_ns.reset(token)
 
 
 class Kernel(KernelFunction):
@@ -56,6 +73,11 @@ class Kernel(KernelFunction):
     def _launch(self, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
         self.submit(grid, args, kwargs)
 
+    def run(self, /, *args: Any, grid: Grid, warmup: bool = False, **kwargs: Any) -> Any:
+        """A launch as Triton spells it, which is how `autotune` and `heuristics` make theirs."""
+        if not warmup:
+            self.submit(grid, args, kwargs)
+
     def time_ns(self, grid: Grid, /, *args: Any, **kwargs: Any) -> float:
         """How long the launch would take. It changes no data, and leaves nothing in the result."""
         return self.submit(grid, args, kwargs, trial=True)
@@ -66,7 +88,7 @@ class Kernel(KernelFunction):
         name = self.fn.__name__
         arguments, options = self._bind(args, kwargs)
         tensors = dict(item for key, value in arguments.items() for item in _tensors_in(key, value))
-        device = _device_for(name, tensors)
+        device = device_for(name, tensors)
         sizes = _checked_grid(name, grid(arguments | options) if callable(grid) else grid)
         stages, programs_per_pe = (
             _positive_option(key, (arguments | options).get(key), key in options) for key in _CHIP_OPTIONS
@@ -85,6 +107,9 @@ class Kernel(KernelFunction):
             }
             return kernel
 
+        if not trial and (times_ns := _trial_times_ns.get()) is not None:
+            times_ns.append(device.submit(tensors, trace, True))
+            return times_ns[-1]
         if not trial and (ignored := GPU_OPTIONS.intersection(options)):
             device.about["ignored_options"] = sorted(ignored.union(device.about.get("ignored_options", ())))
         return device.submit(tensors, trace, trial)
@@ -111,7 +136,17 @@ class Kernel(KernelFunction):
         if path in views:
             view = views[path]
             offset = active_tracer().constant(0, types.int64.element)
-            return Block(offset, types.pointer_type(view.dtype), view)
+            return Block(
+                offset, types.pointer_type(value.dtype if _is_reinterpreted(value) else view.dtype), view
+            )
+        if _is_descriptor(value):
+            return language.make_tensor_descriptor(
+                self._value(parameter, f"{path}.base", value.base, views),
+                [scalar(int(size), types.int32) for size in value.shape],
+                [*(scalar(int(step), types.int64) for step in value.strides[:-1]), value.strides[-1]],
+                list(value.block_shape),
+                padding_option=getattr(value, "padding", "zero"),
+            )
         if isinstance(value, tuple | list):
             items = [self._value(parameter, f"{path}[{i}]", item, views) for i, item in enumerate(value)]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
@@ -143,16 +178,35 @@ def _argument_type(number: int | float) -> types.dtype:
     return types.int32 if -(2**31) <= number < 2**31 else types.int64 if number < 2**63 else types.uint64
 
 
+def _is_descriptor(value: Any) -> bool:
+    """A `TensorDescriptor` made on the host."""
+    return hasattr(value, "block_shape") and hasattr(value, "base")
+
+
+def _is_reinterpreted(value: Any) -> bool:
+    """What `triton.reinterpret` returns."""
+    return any(kind.__name__ == "TensorWrapper" for kind in type(value).__mro__)
+
+
 def _tensors_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if value is None or isinstance(value, int | float | str):
+        return
     if isinstance(value, Tensor) or is_host_array(value):
         yield path, value
+    elif _is_descriptor(value):
+        yield from _tensors_in(f"{path}.base", value.base)
+    elif _is_reinterpreted(value):
+        yield from _tensors_in(path, value.base)
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from _tensors_in(f"{path}[{index}]", item)
 
 
-def _device_for(name: str, tensors: Mapping[str, Any]) -> Device:
-    device = next((x.device for x in tensors.values() if isinstance(x, Tensor)), None) or current_device.get()
+def device_for(name: str, arguments: Mapping[str, Any]) -> Device:
+    """That of the first device tensor among a launch's arguments, or else the open one."""
+    device = (
+        next((x.device for x in arguments.values() if isinstance(x, Tensor)), None) or current_device.get()
+    )
     if device is None:
         raise InputError(
             f"kernel '{name}' has no device to run on. Launch it inside 'with tapein.Device() as dev:'."

@@ -1,0 +1,52 @@
+"""`tapein exec`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import options
+from ..output import print_json, working
+
+
+def exec_script(
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT.py", help="A script that launches Triton kernels.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ARGS]", help="The script's own. All that follows -- goes to it too."),
+    ] = None,
+    chip: options.Chip = "npu16",
+    overrides: options.Overrides = None,
+    timing_only: Annotated[
+        bool, typer.Option("--timing-only", help="Compute no values: the kernels' outputs are placeholders.")
+    ] = False,
+    no_sanitize: options.NoSanitize = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a script that was written for a GPU, with its Triton kernels on a simulated chip."""
+    from ...runtime.device import Device
+    from ...triton_support.script import run_script
+
+    with working(as_json):
+        device = Device(
+            chip,
+            overrides=options.parse_pairs(overrides, "--set"),
+            timing_only=timing_only,
+            sanitize=not no_sanitize,
+        )
+        run = run_script(script, arguments or [], device)
+    if as_json:
+        print_json(run.to_dict())
+    elif run.result.launches or not run.script_status:
+        print("", run.result, "", *run.notes, sep="\n")
+    sys.stdout.flush()
+    sys.stderr.write(run.failure)
+    raise typer.Exit(run.exit_status)
+
+
+# Without -h, since a script's own short options would be searched for that letter.
+exec_script.context_settings = {"ignore_unknown_options": True, "help_option_names": ["--help"]}  # type: ignore[attr-defined]
+
+COMMANDS = {"exec": exec_script}

@@ -1,0 +1,276 @@
+"""`autotune` and `heuristics`, with Triton's interface. Configs are compared by simulated time."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sim_engine.errors import DoesNotFitError, InputError, KernelError, LimitError, suggest
+
+from .device import Device
+from .kernel import GPU_OPTIONS, Grid, device_for, timed_trials
+from .tensor import Tensor
+
+Arguments = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Config:
+    """Values for a kernel's parameters, and launch options. `pre_hook` gets the arguments before a launch."""
+
+    kwargs: Arguments
+    num_warps: int | None = None
+    num_stages: int | None = None
+    num_ctas: int | None = None
+    maxnreg: int | None = None
+    pre_hook: Callable[[Arguments], object] | None = None
+    programs_per_pe: int | None = None
+
+    def all_kwargs(self) -> Arguments:
+        options = {key: value for key, value in vars(self).items() if key not in ("kwargs", "pre_hook")}
+        return self.kwargs | {key: value for key, value in options.items() if value is not None}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.all_kwargs()))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}: {value}" for key, value in self.all_kwargs().items())
+
+
+class _Wrapper:
+    """Supplies some of the arguments of `fn`: a kernel, or another wrapper."""
+
+    def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
+        self.fn, self.arg_names = fn, list(arg_names)
+        self.base_fn = fn
+        while hasattr(self.base_fn, "fn"):
+            self.base_fn = self.base_fn.fn
+        self.__name__ = self.base_fn.__name__
+
+    def __getitem__(self, grid: Grid) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Heuristics(_Wrapper):
+    def __init__(
+        self, fn: Any, arg_names: Sequence[str], values: Mapping[str, Callable[[Arguments], Any]]
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.values = values
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        positional = dict(zip(self.arg_names, args))
+        for name, compute in self.values.items():
+            kwargs[name] = compute(positional | kwargs)
+        return self.fn.run(*args, **kwargs)
+
+
+class Autotuner(_Wrapper):
+    """After a launch, `best_config` is the config that ran, and `configs_timings` the last trials in ms."""
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Iterable[Config],
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., object] | None = None,
+        post_hook: Callable[..., object] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: object = None,
+        rep: object = None,
+        use_cuda_graph: object = None,
+        do_bench: object = None,
+        cache_results: object = None,
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.configs, self.keys = list(configs) or [Config({})], list(key)
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        for name in (*self.keys, *self.reset_to_zero, *self.restore_value):
+            if name not in self.arg_names:
+                raise InputError(
+                    f"autotune: kernel '{self.__name__}' has no parameter '{name}'. {suggest(name, self.arg_names)}"
+                )
+        self.pre_hook, self.post_hook = pre_hook, post_hook
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        self.pruning = dict(prune_configs_by or {})
+        self.nargs: Arguments = {}
+        self.cache: dict[Any, Config] = {}  # the choices on the device of the latest launch
+        self.best_config: Config | None = None
+        self.configs_timings: dict[Config, float] = {}
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.nargs = dict(zip(self.arg_names, args))
+        try:
+            config = self.best_config = (
+                self.configs[0] if len(self.configs) == 1 else self._choose(args, kwargs)
+            )
+            options = _with_config(self, config, kwargs)
+            if config.pre_hook:
+                config.pre_hook(self.nargs | options)
+            return self.fn.run(*args, **options)
+        finally:
+            self.nargs = {}
+
+    def _choose(self, args: Sequence[Any], kwargs: Arguments) -> Config:
+        given = self.nargs | kwargs
+        self.cache = choices_on(device_for(self.__name__, given), self)
+        dtypes = (str(given[name].dtype) for name in self.arg_names if hasattr(given.get(name), "dtype"))
+        key = (*(given.get(name) for name in self.keys), *dtypes)
+        if key not in self.cache:
+            configs = self.prune_configs(kwargs)
+            self.cache[key] = configs[0] if len(configs) == 1 else self._fastest(configs, args, kwargs)
+        return self.cache[key]
+
+    def _fastest(self, configs: list[Config], args: Sequence[Any], kwargs: Arguments) -> Config:
+        """If none can run it is the first, whose launch then says why."""
+        self.configs_timings = {config: time_config_ms(self, config, args, kwargs) for config in configs}
+        best = min(configs, key=self.configs_timings.__getitem__)
+        _reset(self, self.nargs | kwargs | best.all_kwargs(), reset_only=True)
+        return best
+
+    def prune_configs(self, kwargs: Arguments) -> list[Config]:
+        configs = self.configs
+        if prune := self.pruning.get("early_config_prune"):
+            configs = list(prune(configs, self.nargs, **kwargs))
+            if not configs:
+                raise InputError(
+                    f"autotune: early_config_prune left kernel '{self.__name__}' no config. Keep one."
+                )
+        if model := self.pruning.get("perf_model"):
+            top_k = self.pruning.get("top_k", 1.0)
+            count = max(1, int(len(configs) * top_k if isinstance(top_k, float) and top_k <= 1 else top_k))
+            configs = sorted(configs, key=lambda x: model(**self.nargs, **kwargs, **x.all_kwargs()))[:count]
+        return configs
+
+
+_choices: "weakref.WeakKeyDictionary[Device, dict[Any, dict[Any, Any]]]" = weakref.WeakKeyDictionary()
+
+
+def choices_on(device: Device, tuner: Any) -> dict[Any, Any]:
+    """An autotuner's cache for one device, so that a choice made for one chip never reaches another."""
+    return _choices.setdefault(device, {}).setdefault(tuner, {})
+
+
+class _Round(Arguments):
+    """An autotuner's `nargs` during one call, with the times of that call's trials."""
+
+    def __init__(self, nargs: Arguments) -> None:
+        super().__init__(nargs)
+        self.times_ms: dict[str, float] = {}
+
+
+def time_config_ms(tuner: Any, config: Any, args: Sequence[Any], kwargs: Arguments) -> float:
+    """A trial of one config, for our autotuner or Triton's. It is infinite if the config cannot run.
+
+    Configs that differ only in what the chip ignores, such as `num_warps`, share one trial.
+    """
+    if not isinstance(tuner.nargs, _Round):
+        tuner.nargs = _Round(tuner.nargs)
+    times_ms, options = tuner.nargs.times_ms, _with_config(tuner, config, kwargs)
+    is_read = config.pre_hook or callable(getattr(tuner.fn.fn, "run", None))  # by a hook or a heuristic
+    ignored = set() if is_read else GPU_OPTIONS.difference(tuner.arg_names)
+    key = repr([config.pre_hook, *(item for item in config.all_kwargs().items() if item[0] not in ignored)])
+    if key not in times_ms:
+        times_ms[key] = _trial_ms(tuner, config, args, options)
+    return times_ms[key]
+
+
+def _trial_ms(tuner: Any, config: Any, args: Sequence[Any], options: Arguments) -> float:
+    """A trial writes nothing, so what `restore_value` names needs no restoring."""
+    arguments = tuner.nargs | options
+    if config.pre_hook:
+        config.pre_hook(arguments)
+    _reset(tuner, arguments)
+    failure = None
+    try:
+        with timed_trials() as times_ns:
+            tuner.fn.run(*args, **options)
+        return sum(times_ns) / 1e6
+    except Exception as error:
+        failure = error
+        if isinstance(error, DoesNotFitError | LimitError) or _is_static_assertion(error):
+            return math.inf
+        raise
+    finally:
+        if getattr(tuner, "user_defined_post_hook", False):
+            tuner.post_hook(arguments, exception=failure)
+
+
+def _is_static_assertion(error: Exception) -> bool:
+    return isinstance(error, KernelError) and error.message.startswith("static assertion")
+
+
+def _with_config(tuner: Any, config: Any, kwargs: Arguments) -> Arguments:
+    if twice := sorted(config.kwargs.keys() & (kwargs.keys() | tuner.nargs.keys())):
+        raise InputError(
+            f"kernel '{tuner.base_fn.__name__}': {', '.join(twice)} is set by both the launch and autotune's configs. "
+            "Leave it out of the launch."
+        )
+    return kwargs | config.all_kwargs()
+
+
+def _reset(tuner: Any, arguments: Arguments, **options: bool) -> None:
+    """A trial may steer by these tensors, so they are zeroed for it as for the launch that follows."""
+    if getattr(tuner, "user_defined_pre_hook", False):
+        tuner.pre_hook(arguments, **options)
+        return
+    for tensor in (arguments.get(name) for name in tuner.reset_to_zero):
+        if isinstance(tensor, Tensor):
+            tensor.write(0)
+        elif hasattr(tensor, "zero_"):
+            tensor.detach().zero_()
+        elif tensor is not None:
+            tensor[...] = 0
+
+
+def autotune(
+    configs: Iterable[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    warmup: object = None,
+    rep: object = None,
+    use_cuda_graph: object = None,
+    do_bench: object = None,
+    cache_results: object = None,
+) -> Callable[[Any], Autotuner]:
+    """Launch a kernel with the fastest of `configs`, chosen anew when an argument named in `key` changes.
+
+    The parameters are Triton's. The last five concern measuring on a GPU, and change nothing.
+    """
+    return lambda fn: Autotuner(
+        fn,
+        _names_of(fn, "autotune"),
+        configs,
+        key,
+        reset_to_zero,
+        restore_value,
+        pre_hook,
+        post_hook,
+        prune_configs_by,
+    )
+
+
+def heuristics(values: Mapping[str, Callable[[Arguments], Any]]) -> Callable[[Any], Heuristics]:
+    """Compute each parameter in `values` from a dict of the launch's other arguments."""
+    return lambda fn: Heuristics(fn, _names_of(fn, "heuristics"), values)
+
+
+def _names_of(kernel: Any, decorator: str) -> list[str]:
+    if not hasattr(kernel, "arg_names"):
+        raise InputError(f"@{decorator} needs a kernel. Put it above @tapein.jit.")
+    return list(kernel.arg_names)

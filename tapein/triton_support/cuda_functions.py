@@ -1,0 +1,130 @@
+"""`torch.cuda` and CUDA autocast, for the open device."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from ..runtime.device import current_device
+from . import audience, gpu
+from .cuda_tensors import CUDA
+from .patches import Patches
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """Every launch has ended when it returns, and there is one device with no allocator cache."""
+
+
+class Event:
+    def __init__(self) -> None:
+        self.time_ms = gpu.now_ms()
+
+    def record(self, stream: Any = None) -> None:
+        self.time_ms = gpu.now_ms()
+
+    def elapsed_time(self, end: "Event") -> float:
+        return gpu.elapsed_ms(self.time_ms, end.time_ms)
+
+    def query(self) -> bool:
+        return True
+
+    synchronize = wait = _nothing
+
+
+class Stream(contextlib.AbstractContextManager["Stream"]):
+    """All streams are one: launches run in the order in which they are made."""
+
+    cuda_stream, device, device_index = 0, CUDA, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    query = Event.query
+    synchronize = wait_stream = wait_event = __exit__ = _nothing
+
+
+def _used_bytes(device: Any = None) -> int:
+    """Of the tensors that kernels have been given and that are still alive."""
+    return sum(buffer.nbytes for buffer in gpu.open_device().engine.buffers)
+
+
+def _free_and_total_bytes(device: Any = None) -> tuple[int, int]:
+    total = gpu.torch_properties().total_memory
+    return total - _used_bytes(), total
+
+
+_IDLE = (
+    *("synchronize", "set_device", "set_stream", "empty_cache", "init", "ipc_collect", "set_rng_state"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated"),
+)
+_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_ANSWERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_IDLE, _nothing),
+    **dict.fromkeys(_MEMORY, _used_bytes),
+    **dict.fromkeys(("current_stream", "default_stream", "stream"), lambda *args, **kwargs: Stream()),
+    "mem_get_info": _free_and_total_bytes,
+    "get_device_properties": gpu.torch_properties,
+    "get_device_name": lambda device=None: gpu.torch_properties().name,
+    "get_device_capability": lambda device=None: gpu.CAPABILITY,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "current_device": lambda: 0,
+    "is_bf16_supported": lambda *args, **kwargs: True,
+    "is_current_stream_capturing": lambda: False,
+}
+
+
+def _is_told() -> bool:
+    """Whether the caller of a diverted function is in the audience."""
+    return audience.includes(sys._getframe(2))
+
+
+def take_over(patches: Patches) -> None:
+    cuda, divert = torch.cuda, functools.partial(patches.divert, when=current_device.get)
+    for name, answer in _ANSWERS.items():
+        divert(cuda, name, answer)
+    for name in ("range_push", "range_pop", "mark"):
+        divert(cuda.nvtx, name, _nothing)
+    divert(cuda.Event, "__new__", lambda *args, **kwargs: Event())
+    divert(cuda.Stream, "__new__", lambda *args, **kwargs: Stream())
+    for guard in (cuda.device, cuda.device_of):  # with a negative index they do nothing
+        divert(guard, "__init__", lambda self, device: vars(self).update(idx=-1, prev_idx=-1))
+    told: dict[str, Callable[..., Any]] = {"is_available": lambda: True, "device_count": lambda: 1}
+    for name, answer in told.items():
+        patches.divert(cuda, name, answer, _is_told)
+    for name in ("manual_seed", "manual_seed_all"):  # torch.manual_seed calls these itself
+        patches.divert(cuda, name, torch.default_generator.manual_seed, _is_told)
+    if accelerator := getattr(torch, "accelerator", None):
+        told |= {
+            "current_accelerator": lambda *args, **kwargs: torch.device("cuda"),
+            "current_device_index": lambda: 0,
+            "synchronize": _nothing,
+        }
+        for name, answer in told.items():
+            patches.divert(accelerator, name, answer, _is_told)
+    _take_autocast(divert)
+
+
+def _take_autocast(divert: Callable[..., None]) -> None:
+    """Autocast for CUDA acts on the CPU, where the tensors are."""
+    start = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if str(device_type).startswith("cuda"):
+            device_type, dtype = "cpu", dtype or torch.float16
+        start(self, device_type, dtype, *args, **kwargs)
+
+    def of_cpu(query: Callable[[str], Any]) -> Callable[..., Any]:
+        return lambda device_type="cuda": query("cpu" if device_type == "cuda" else device_type)
+
+    divert(torch.autocast, "__init__", autocast)
+    divert(torch, "get_autocast_gpu_dtype", of_cpu(torch.get_autocast_dtype))
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        divert(torch, name, of_cpu(getattr(torch, name)))

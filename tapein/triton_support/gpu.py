@@ -1,0 +1,161 @@
+"""The open device, described as launch code expects a GPU to be."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from hw_models.chip import Chip
+from sim_engine.errors import InputError
+from sim_engine.units import PS_PER_NS
+
+from ..runtime.device import Device, current_device
+
+CAPABILITY = (9, 0)
+"""The compute capability whose features the language has: fp8 and tensor descriptors."""
+_WARP_SIZE = 32
+_THREADS_PER_PROGRAM = 4 * _WARP_SIZE  # Triton's default of four warps
+_REGISTERS_PER_THREAD = 32
+
+
+def open_device() -> Device:
+    device = current_device.get()
+    if device is None:
+        raise InputError("no simulated device is open. Do this inside 'with tapein.Device() as dev:'.")
+    return device
+
+
+def _registers(chip: Chip) -> int:
+    """The chip has no threads, so these are made to give `pe.max_programs` in an occupancy formula."""
+    return chip.pe.max_programs * _THREADS_PER_PROGRAM * _REGISTERS_PER_THREAD
+
+
+def torch_properties(device: Any = None) -> SimpleNamespace:
+    """What `torch.cuda.get_device_properties` gives."""
+    chip = open_device().chip
+    return SimpleNamespace(
+        name=f"tapein {chip.name}",
+        major=CAPABILITY[0],
+        minor=CAPABILITY[1],
+        multi_processor_count=chip.pe.count,
+        total_memory=int(chip.hbm.capacity_gib * 2**30),
+        L2_cache_size=int(chip.cache.size_mib * 2**20),
+        clock_rate=int(chip.clock_ghz * 1e6),
+        shared_memory_per_block=chip.tcm_bytes,
+        shared_memory_per_block_optin=chip.tcm_bytes,
+        shared_memory_per_multiprocessor=chip.tcm_bytes,
+        regs_per_multiprocessor=_registers(chip),
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=chip.pe.max_programs * _THREADS_PER_PROGRAM,
+        warp_size=_WARP_SIZE,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName="",
+        uuid=f"tapein-{chip.name}",
+    )
+
+
+def _driver_properties(device: Any = None) -> dict[str, int]:
+    chip = open_device().chip
+    bus_bits = 1024 * chip.hbm.stacks
+    return {
+        "multiprocessor_count": chip.pe.count,
+        "max_shared_mem": chip.tcm_bytes,
+        "max_num_regs": _registers(chip),
+        "warpSize": _WARP_SIZE,
+        "sm_clock_rate": int(chip.clock_ghz * 1e6),
+        "mem_clock_rate": round(chip.hbm.bandwidth_gb_s * 1e6 * 8 / bus_bits / 2),  # kHz, at double data rate
+        "mem_bus_width": bus_bits,
+    }
+
+
+DRIVER = SimpleNamespace(
+    utils=SimpleNamespace(get_device_properties=_driver_properties),
+    get_current_target=lambda: SimpleNamespace(
+        backend="cuda", arch=10 * CAPABILITY[0] + CAPABILITY[1], warp_size=_WARP_SIZE
+    ),
+    get_current_device=lambda: 0,
+    set_current_device=lambda device: None,
+    get_current_stream=lambda device=None: 0,
+    get_device_capability=lambda device=None: CAPABILITY,
+    get_active_torch_device=lambda: sys.modules["torch"].device("cuda", 0),
+    get_device_interface=lambda: sys.modules["torch"].cuda,
+    get_benchmarker=lambda: do_bench,
+    is_active=lambda: True,
+)
+"""What `triton.runtime.driver.active` gives."""
+
+
+def now_ms() -> float:
+    return open_device().engine.now_ps / PS_PER_NS / 1e6
+
+
+def elapsed_ms(start_ms: float, stop_ms: float) -> float:
+    """NaN where no kernel ran: torch's own ops have no simulated time, and zero would pass for one."""
+    return stop_ms - start_ms or math.nan
+
+
+def do_bench(
+    fn: Callable[[], Any],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Sequence[Any] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+    **ignored: Any,
+) -> Any:
+    """The simulated milliseconds of the kernels that one call of `fn` launches."""
+    for tensor in grad_to_none or ():
+        tensor.grad = None
+    start_ms = now_ms()
+    fn()
+    time_ms = elapsed_ms(start_ms, now_ms())
+    if quantiles is not None:
+        return time_ms if len(quantiles) == 1 else [time_ms] * len(quantiles)
+    return [time_ms] if return_mode == "all" else time_ms
+
+
+def do_bench_cudagraph(fn: Callable[[], Any], rep: float = 20, *args: Any, **kwargs: Any) -> Any:
+    return do_bench(fn, 0, rep, *args, **kwargs)
+
+
+class CompiledKernel:
+    """What a Triton launch or `warmup` returns. It can be launched again, with or without its constexprs."""
+
+    n_regs, n_spills = _REGISTERS_PER_THREAD, 0
+
+    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        chip = open_device().chip
+        given = dict(zip(kernel.arg_names, args)) | kwargs
+        self._kernel, self.name, self.asm = kernel, kernel.fn.__name__, dict[str, str]()
+        self._fixed = {
+            key: value
+            for key, value in given.items()
+            if key in kernel.constexprs or key not in kernel.arg_names
+        }
+        self.metadata = SimpleNamespace(
+            name=self.name,
+            shared=chip.tcm_bytes // chip.pe.max_programs,
+            num_warps=given.get("num_warps", 4),
+            num_stages=given.get("num_stages", chip.pe.stages),
+        )
+
+    def _init_handles(self) -> None:
+        """Launch code calls this before it reads `n_regs`. There is nothing to load."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any, stream: Any = None) -> None:
+            names = self._kernel.arg_names
+            if len(args) < len(names):
+                names = [name for name in names if name not in self._kernel.constexprs]
+            self._kernel.submit(grid, (), self._fixed | dict(zip(names, args)))
+
+        return launch
+
+
+def launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
+    """`JITFunction.run`."""
+    if not warmup:
+        kernel.submit(grid, args, kwargs)
+    return CompiledKernel(kernel, args, kwargs)

@@ -1,0 +1,106 @@
+"""Running a whole script that was written for a GPU."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sim_engine.errors import InputError, TapeinError
+
+from ..runtime.device import Device
+from ..runtime.result import BenchResult
+from . import audience, stand_in
+from .patches import Patches
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    result: BenchResult
+    script_status: int
+    failure: str  # what Python would have printed on its way out
+    timing_only: bool
+    used_stand_in: bool
+
+    @property
+    def exit_status(self) -> int:
+        return self.script_status or int(not self.result.ok)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [
+            "Only Triton kernels are timed: torch's own ops are not timed, and do_bench gives NaN for them."
+        ]
+        if self.timing_only:
+            notes.append("Timing only: no values were computed, so the kernels' outputs are placeholders.")
+        if self.used_stand_in:
+            notes.append("Triton is not installed, so tapein's stand-in took its place.")
+        return notes
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.result.to_dict() | {
+            "ok": not self.exit_status,
+            "script_status": self.script_status,
+            "timing_only": self.timing_only,
+            "stand_in": self.used_stand_in,
+            "notes": self.notes,
+        }
+
+
+def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun:
+    """Run it as `python path arguments` would, with `device` for a GPU."""
+    if not Path(path).is_file():
+        raise InputError(f"{path} is not a file. Give the path of a Python script.")
+    with Patches() as patches, audience.everyone():
+        used_stand_in = stand_in.install_if_missing(patches)
+        patches.set(sys, "argv", [path, *arguments])
+        patches.set(sys, "path", [str(Path(path).resolve().parent), *sys.path])
+        patches.callback(os.chdir, os.getcwd())
+        patches.on_import("torch", lambda torch: _skip_compiling(patches, torch))
+        with device:
+            status, failure = _run(path)
+    result = device.result()
+    # A script may have nothing to launch, as with its --help. That is said, but is no failure.
+    findings = [
+        replace(x, severity="warning", message="the script launched no Triton kernel, so nothing was timed.")
+        if x.kind == "no_launch"
+        else x
+        for x in result.findings
+    ]
+    result = replace(
+        result, findings=findings, about=result.about | {"bench": Path(path).name, "script": path}
+    )
+    return ScriptRun(result, status, failure, device.timing_only, used_stand_in)
+
+
+def _skip_compiling(patches: Patches, torch: ModuleType) -> None:
+    """`torch.compile` would build CPU code for ops that are not timed anyway."""
+    patches.set(torch, "compile", lambda model=None, **options: (lambda fn: fn) if model is None else model)
+
+
+def _run(path: str) -> tuple[int, str]:
+    try:
+        runpy.run_path(os.path.abspath(path), run_name="__main__")
+    except SystemExit as stop:
+        return (stop.code or 0, "") if isinstance(stop.code, int | None) else (1, f"{stop.code}\n")
+    except TapeinError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == os.path.abspath(path)]
+        return error.exit_status, f"error: {error}\n" + (
+            f"  reached from {path}:{lines[-1]}\n" if lines else ""
+        )
+    except Exception as error:
+        return 1, _format_exception(error)
+    return 0, ""
+
+
+def _format_exception(error: Exception) -> str:
+    """Without the frames that started the script."""
+    step = error.__traceback__
+    while step and step.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+        step = step.tb_next
+    return "".join(traceback.format_exception(type(error), error, step))

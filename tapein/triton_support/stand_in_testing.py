@@ -1,0 +1,68 @@
+"""The stand-in's `triton.testing`. Benchmarks print their tables, and draw no plots."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..reports.tables import format_table
+from .gpu import do_bench, do_bench_cudagraph
+
+__all__ = ["Benchmark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]
+
+
+@dataclass
+class Benchmark:
+    x_names: Sequence[str]
+    x_vals: Sequence[Any]
+    line_arg: str
+    line_vals: Sequence[Any]
+    line_names: Sequence[str]
+    plot_name: str
+    args: dict[str, Any]
+    xlabel: str = ""
+    ylabel: str = ""
+    x_log: bool = False
+    y_log: bool = False
+    styles: Any = None
+
+
+@dataclass
+class _Report:
+    fn: Callable[..., Any]
+    benchmarks: Sequence[Benchmark]
+
+    def run(
+        self,
+        show_plots: bool = False,
+        print_data: bool = False,
+        save_path: str = "",
+        return_df: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        for benchmark in self.benchmarks:
+            rows = [self._row(benchmark, x, kwargs) for x in benchmark.x_vals]
+            if print_data:
+                print(
+                    f"{benchmark.plot_name}:\n{format_table([*benchmark.x_names, *benchmark.line_names], rows)}"
+                )
+
+    def _row(self, benchmark: Benchmark, x: Any, kwargs: dict[str, Any]) -> list[Any]:
+        point = list(x) if isinstance(x, list | tuple) else [x] * len(benchmark.x_names)
+        arguments = dict(zip(benchmark.x_names, point)) | benchmark.args | kwargs
+        figures = [self.fn(**arguments, **{benchmark.line_arg: line}) for line in benchmark.line_vals]
+        return point + [
+            f"{np.ravel(figure)[0]:.6g}" for figure in figures
+        ]  # a figure may come with its range
+
+
+def perf_report(benchmarks: Benchmark | Sequence[Benchmark]) -> Callable[[Callable[..., Any]], _Report]:
+    return lambda fn: _Report(fn, [benchmarks] if isinstance(benchmarks, Benchmark) else benchmarks)
+
+
+def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: str = "") -> None:
+    """The tolerances default as Triton's do, and may be functions of the dtype."""
+    atol, rtol = (limit(x.dtype) if callable(limit) else limit for limit in (atol, rtol))
+    x, y = (value.detach().double().numpy() if hasattr(value, "detach") else value for value in (x, y))
+    np.testing.assert_allclose(x, y, rtol or 0.0, 1e-2 if atol is None else atol, err_msg=err_msg)
