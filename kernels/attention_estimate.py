@@ -1,0 +1,173 @@
+"""A quick estimate of the room and the time that attention takes in given blocks."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from tapein import as_dtype, cdiv
+from tapein.estimates import Costs, TransferCost
+
+from .attention_job import Job
+
+_SAMPLED_BLOCKS = 8
+_ROW_OPS = 8  # vector ops on a column, in each step of the softmax
+_FRAGMENTATION = 1.1  # gaps between values in the TCM
+_POOR_OVERLAP = 0.08  # of the shorter of two overlapping times, the share that still shows
+
+
+class Blocks(NamedTuple):
+    q: int
+    kv: int
+    d: int
+    v: int
+
+
+class Tiling(NamedTuple):
+    blocks: Blocks
+    stages: int = 1
+    programs_per_pe: int = 1
+    splits: int = 1
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of one job in one set of blocks."""
+
+    costs: Costs
+    job: Job
+    blocks: Blocks
+
+    def room_for(self, stages: int, splits: int = 1) -> int:
+        """How many programs fit on a PE."""
+        chip, job, (bq, bkv, bd, bv) = self.costs.chip, self.job, self.blocks
+        q_item, kv_item, math_item = (as_dtype(name).itemsize for name in (job.input, job.kv, job.math))
+        tiles, pieces = cdiv(max(self.tiles), splits), cdiv(job.head_dim, bd)
+        key_stages, stages = min(stages, tiles * pieces), min(stages, tiles)
+        queries = bq * bd * q_item * (key_stages if pieces > 1 else 1)
+        staged = bkv * (bd * key_stages + bv * stages) * kv_item
+        scores = bq * bkv * (4 * min(tiles, 2) + math_item + job.masked * stages)
+        values = bq * bv * 4 + max(scores, bq * bv * q_item) + 48 * (bq + bkv) + 512
+        values += bq * bv * 2 * (job.accumulator != "f32")
+        if job.input != job.math or job.scale_is_exact:
+            values += bq * bd * math_item
+        if self._casts_keys:
+            values, staged = values + staged + bkv * (bd + bv) * max(math_item, kv_item), 0
+        if not chip.register_bytes:
+            return int(chip.tcm_bytes / (_FRAGMENTATION * (queries + staged + values)))
+        return min(chip.tcm_bytes // (queries + staged), chip.register_bytes // values)
+
+    def time_ns(self, tiling: Tiling) -> float:
+        """From the start of the first program to the end of the last, the merge of splits included."""
+        on_pes, in_memory = self._pe_ns(tiling), self._memory_ns(tiling.splits)
+        return _overlapped(on_pes, in_memory) + self._merge_ns(tiling.splits)
+
+    @cached_property
+    def programs(self) -> int:
+        """Before the keys are split."""
+        return self.job.packs * cdiv(self.job.rows, self.blocks.q) * cdiv(self.job.val_dim, self.blocks.v)
+
+    @cached_property
+    def tiles(self) -> list[int]:
+        """The tiles of keys that some evenly spaced blocks of queries visit."""
+        job, count = self.job, cdiv(self.job.rows, self.blocks.q)
+        samples = min(count, _SAMPLED_BLOCKS)
+        blocks = [sample * (count - 1) // max(samples - 1, 1) for sample in range(samples)]
+        return [max(job.tiles_seen(block, self.blocks.q, self.blocks.kv), 1) for block in blocks]
+
+    @property
+    def _casts_keys(self) -> bool:
+        return not self.job.kv == self.job.kv_read == self.job.math
+
+    @cached_property
+    def _transfers(self) -> tuple[TransferCost, TransferCost]:
+        """What a program moves for each tile, and what it moves once."""
+        job, (bq, bkv, bd, bv) = self.job, self.blocks
+        rows, keys, pieces = min(bq, job.rows), min(bkv, job.seq_kv), cdiv(job.head_dim, bd)
+        key, value = (
+            _rows_cost(self.costs, keys, *x, job.kv) for x in ((bd, job.head_dim), (bv, job.val_dim))
+        )
+        query, out = (
+            _rows_cost(self.costs, rows, *x, job.input) for x in ((bd, job.head_dim), (bv, job.val_dim))
+        )
+        mask = [_rows_cost(self.costs, rows, bkv, job.seq_kv, "bool")] if job.masked else []
+        if pieces > 1:
+            return _together([key, query] * pieces + [value, *mask]), out
+        return _together([key, value, *mask]), _together([query, out])
+
+    @cached_property
+    def _compute_ns(self) -> tuple[float, float, float]:
+        """For each tile, on the matrix and the vector unit. Then the vector unit's last work in a program."""
+        costs, job, (bq, bkv, bd, bv) = self.costs, self.job, self.blocks
+        rows, keys, pieces = min(bq, job.rows), min(bkv, job.seq_kv), cdiv(job.head_dim, bd)
+        matrix = pieces * costs.dot_ns(rows, keys, min(bd, job.head_dim), job.math)
+        matrix += costs.dot_ns(rows, min(bv, job.val_dim), keys, job.math)
+        edge_share = min(1.0, max(bq / job.pack / bkv, 1) * len(self.tiles) / sum(self.tiles))
+        passes = 3 + (job.math != "f32") + job.masked + bool(job.softcap) + 2 * edge_share
+        vector = costs.vector_ns(bq * bkv, passes, 1 + bool(job.softcap)) + costs.vector_ns(bq * bv)
+        vector += costs.vector_ns(bq, _ROW_OPS, 1) + 2 * bkv.bit_length() / costs.chip.clock_ghz
+        vector += self._casts_keys * costs.vector_ns(bkv * (bd * pieces + bv))
+        return float(matrix), vector, costs.vector_ns(bq * bv)
+
+    def _pe_ns(self, tiling: Tiling) -> float:
+        chip, (matrix, vector, finish), (tile, once) = self.costs.chip, self._compute_ns, self._transfers
+        dma, pieces = tile.own_ns, cdiv(self.job.head_dim, self.blocks.d)
+        # A buffer is held from the request for a tile until its dot ends.
+        refill = (pieces * tile.latency_ns + (dma + matrix) / 2) / tiling.stages
+        period = _overlapped(max(matrix, vector, dma), refill)
+        waits = chip.pe.dispatch_cycles / chip.clock_ghz + once.latency_ns * (4 if self.job.page_size else 2)
+        fixed = waits + finish + once.own_ns + matrix + vector + dma - period
+
+        programs, tiles, longest = self._busiest_pe(tiling)
+        busy = max(tiles * matrix, tiles * vector + programs * finish, tiles * dma + programs * once.own_ns)
+        in_slots = (tiles * period + programs * fixed) / min(tiling.programs_per_pe, programs)
+        return _overlapped(busy + fixed, max(in_slots, longest * period + fixed))
+
+    def _busiest_pe(self, tiling: Tiling) -> tuple[float, float, int]:
+        """Its programs, their tiles, and the tiles of the longest."""
+        longest, shortest = cdiv(max(self.tiles), tiling.splits), min(self.tiles) / tiling.splits
+        share = self.programs * tiling.splits / self.costs.chip.pe.count
+        programs = cdiv(self.programs * tiling.splits, self.costs.chip.pe.count)
+        mean = sum(self.tiles) / len(self.tiles) / tiling.splits
+        if self.job.page_size:  # the lengths are not known here, and come in no order
+            return programs, max(0.75 * share * mean + longest / 2, longest), longest
+        if tiling.splits > 1 or longest == shortest:
+            return programs, programs * longest, longest
+        # Short programs come last and level the PEs, but the first PE starts with the longest of each wave.
+        waves = range(min(tiling.programs_per_pe, programs))
+        first_pe = sum(longest - (longest - shortest) * wave / share for wave in waves)
+        return programs, max(share * mean + shortest, first_pe), longest
+
+    def _memory_ns(self, splits: int) -> float:
+        job, (tile, once) = self.job, self._transfers
+        programs = self.programs * (1 if splits == 1 else 1.5 * splits)  # a split stores its result in f32
+        fetched = tiles = self.programs * sum(self.tiles) / len(self.tiles)
+        if job.kv_head_bytes < self.costs.chip.cache.size_mib * 2**20:
+            fetched = min(tiles, job.batch * job.heads // job.group * cdiv(job.seq_kv, self.blocks.kv))
+        return max(
+            programs * once.shared_ns + tiles * tile.shared_ns, programs * once.hbm_ns + fetched * tile.hbm_ns
+        )
+
+    def _merge_ns(self, splits: int) -> float:
+        if splits == 1:
+            return 0.0
+        chip, job = self.costs.chip, self.job
+        rows = job.batch * job.heads * job.seq_q
+        row = _rows_cost(self.costs, splits, job.val_dim, job.val_dim, "f32")
+        on_pe = max(rows / chip.pe.count, 0.25) * (row.own_ns + self.costs.vector_ns(splits * job.val_dim, 2))
+        return chip.launch_overhead_ns + 2 * self._transfers[1].latency_ns + max(on_pe, rows * row.hbm_ns)
+
+
+@lru_cache(maxsize=1024)
+def _rows_cost(costs: Costs, rows: int, block: int, width: int, dtype: str) -> TransferCost:
+    """Of moving at most `block` elements from each of some rows of `width`."""
+    cost = costs.transfer((rows, min(block, width)), (width, 1), as_dtype(dtype).itemsize)
+    return TransferCost(*map(float, cost))
+
+
+def _together(transfers: list[TransferCost]) -> TransferCost:
+    own_ns, shared_ns, hbm_ns, latency_ns = zip(*transfers)
+    return TransferCost(sum(own_ns), sum(shared_ns), sum(hbm_ns), max(latency_ns))
+
+
+def _overlapped(one: float, other: float) -> float:
+    return max(one, other) + _POOR_OVERLAP * min(one, other)

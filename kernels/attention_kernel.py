@@ -1,0 +1,258 @@
+"""Flash attention's kernels. A program holds a block of queries, and streams tiles of keys past it."""
+
+from typing import Any, NamedTuple
+
+import tapein
+import tapein.language as tl
+
+from .attention_job import Job
+
+HIDDEN = tl.constexpr(float("-inf"))
+# A row's peak starts finite, so that a row that sees no key gets weights of zero rather than NaN.
+LOWEST = tl.constexpr(-3e38)
+TINY = tl.constexpr(1e-30)
+
+
+class Strided(NamedTuple):
+    """A tensor of four axes, and the stride of each. In a paged cache `batch` steps from page to page."""
+
+    base: Any
+    batch: Any
+    head: Any
+    row: Any
+    col: Any
+
+
+class Queries(NamedTuple):
+    """The rows of one program. `head`, `index` and `live` are columns, the others scalars."""
+
+    batch: Any
+    kv_head: Any
+    head: Any
+    index: Any
+    live: Any
+    first: Any
+    last: Any
+
+
+@tapein.jit
+def attention_kernel(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    mask: Strided | None,
+    out: Strided,
+    lse: Strided | None,
+    JOB: tl.constexpr,
+    SECTION: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_KV: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    rows = queries_of_program(JOB, SECTION, BLOCK_Q)
+    state = attend(q, k, v, mask, None, rows, JOB.seq_kv, JOB.q_offset, JOB, BLOCK_KV, BLOCK_D, BLOCK_V)
+    store_rows(out, lse, state, rows, JOB, BLOCK_V)
+
+
+@tapein.jit
+def queries_of_program(JOB: Job, SECTION: int, BLOCK_Q: int) -> Queries:
+    """`JOB.pack` heads share a block, query by query.
+
+    The last blocks go first, since under a causal mask they are the longest. That order holds within
+    each section of heads, whose keys are few enough to stay in the cache.
+    """
+    blocks = tl.cdiv(JOB.rows, BLOCK_Q)
+    section, within = tl.program_id(0) // (SECTION * blocks), tl.program_id(0) % (SECTION * blocks)
+    width = min(SECTION, JOB.packs - section * SECTION)
+    first_head = (section * SECTION + within % width).to(tl.int64) * JOB.pack
+    batch, head = first_head // JOB.heads, first_head % JOB.heads
+    top = (blocks - 1 - within // width) * BLOCK_Q
+    row = top + tl.arange(0, BLOCK_Q)[:, None]
+    if JOB.pack == 1:
+        member, index = 0, row
+    elif JOB.seq_q == 1:
+        member, index = row, 0 * row
+    else:
+        member, index = row % JOB.pack, row // JOB.pack
+    last = (min(top + BLOCK_Q, JOB.rows) - 1) // JOB.pack
+    return Queries(batch, head // JOB.group, head + member, index, row < JOB.rows, top // JOB.pack, last)
+
+
+@tapein.jit
+def attend(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    mask: Strided | None,
+    pages: Any,
+    rows: Queries,
+    seq_kv: Any,
+    q_offset: Any,
+    JOB: Job,
+    BLOCK_KV: int,
+    BLOCK_D: int,
+    BLOCK_V: int,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each row: its highest score, its sum of weights, and its weighted sum of values.
+
+    `pages` is None, or a sequence's row of a block table and its stride.
+    """
+    BLOCK_Q: tl.constexpr = rows.live.shape[0]
+    WHOLE: tl.constexpr = JOB.head_dim <= BLOCK_D
+    PRESCALED: tl.constexpr = WHOLE and JOB.scale_is_exact
+    GAIN: tl.constexpr = JOB.softcap or (1.0 if PRESCALED else JOB.scale)
+    d = tl.arange(0, BLOCK_D).to(tl.int64)[None, :]
+    e = tl.program_id(2).to(tl.int64) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    d_live, e_live = d < JOB.head_dim, e < JOB.val_dim
+    q_at = row_pointers(q, rows) + d * q.col
+    k_at = k.base + rows.kv_head * k.head + d * k.col
+    v_at = v.base + rows.kv_head * v.head + e * v.col
+    if pages is None:
+        k_at, v_at = k_at + rows.batch * k.batch, v_at + rows.batch * v.batch
+    if WHOLE:
+        query = tl.load(q_at, mask=rows.live & d_live, other=0).to(JOB.math)
+        if PRESCALED:
+            query = query * JOB.scale
+
+    peak = tl.full((BLOCK_Q,), LOWEST, tl.float32)
+    state = (peak, tl.zeros((BLOCK_Q,), JOB.accumulator), tl.zeros((BLOCK_Q, BLOCK_V), JOB.accumulator))
+    score, value = tl.zeros((BLOCK_Q, BLOCK_KV), tl.float32), tl.zeros((BLOCK_KV, BLOCK_V), JOB.math)
+    lane = tl.arange(0, BLOCK_KV).to(tl.int64)[:, None]
+    edges = key_edges(rows, seq_kv, q_offset, JOB, BLOCK_KV)
+    tiles = 0
+    for part in tl.static_range(3):
+        for start in range(edges[part], edges[part + 1], BLOCK_KV):
+            col = lane + start
+            live = col < seq_kv
+            if pages is None:
+                k_tile, v_tile = k_at + col * k.row, v_at + col * v.row
+            else:
+                page = tl.load(pages[0] + col // JOB.page_size * pages[1], mask=live, other=0).to(tl.int64)
+                slot = col % JOB.page_size
+                k_tile, v_tile = k_at + page * k.batch + slot * k.row, v_at + page * v.batch + slot * v.row
+            if WHOLE:
+                key = tl.load(k_tile, mask=live & d_live, other=0)
+                next_score = tl.dot(query, key.to(JOB.kv_read).to(JOB.math).T)
+            else:
+                next_score = wide_scores(q_at, q.col, rows.live, k_tile, k.col, live, d, JOB)
+            # The softmax runs one tile behind the scores, so the two units work at the same time.
+            if tiles:
+                state = absorb(state, score, value, tiles, GAIN)
+            value = tl.load(v_tile, mask=live & e_live, other=0).to(JOB.kv_read).to(JOB.math)
+            score = next_score
+            if JOB.softcap:
+                score = tl.extra.libdevice.tanh(score * (JOB.scale / JOB.softcap))
+            if part != 1:
+                score = hide_out_of_reach(score, start, rows.index + q_offset, seq_kv, JOB)
+            if mask is not None:
+                at = row_pointers(mask, rows) + col.T * mask.col
+                score = tl.where(tl.load(at, mask=rows.live & live.T, other=0), HIDDEN, score)
+            tiles += 1
+    if tiles:
+        state = absorb(state, score, value, tiles, GAIN)
+    return state
+
+
+@tapein.jit
+def key_edges(rows: Queries, seq_kv: Any, q_offset: Any, JOB: Job, BLOCK_KV: int) -> tuple[Any, ...]:
+    """Four edges cut this program's keys in three. Every row sees all of the middle part."""
+    begin, clear_begin, clear_end, end = 0, 0, seq_kv, seq_kv
+    if JOB.behind is not None:
+        begin = max(rows.first + q_offset - JOB.behind, 0) // BLOCK_KV * BLOCK_KV
+        clear_begin = tl.cdiv(max(rows.last + q_offset - JOB.behind, 0), BLOCK_KV) * BLOCK_KV
+    if JOB.ahead is not None:
+        clear_end = min(max(rows.first + q_offset + JOB.ahead + 1, 0), seq_kv)
+        end = min(rows.last + q_offset + JOB.ahead + 1, seq_kv)
+    if JOB.split_keys:
+        begin += tl.program_id(1) * JOB.split_keys
+        end = min(end, begin + JOB.split_keys)
+    clear_begin = min(max(clear_begin, begin), end)
+    clear_end = min(max(clear_end // BLOCK_KV * BLOCK_KV, clear_begin), end)
+    return begin, clear_begin, clear_end, end
+
+
+@tapein.jit
+def hide_out_of_reach(score: tl.tensor, start: Any, position: tl.tensor, seq_kv: Any, JOB: Job) -> tl.tensor:
+    col = start + tl.arange(0, score.shape[1])[None, :]
+    seen = col < (seq_kv if JOB.ahead is None else min(position + JOB.ahead + 1, seq_kv))
+    if JOB.behind is not None:
+        seen = seen & (col >= position - JOB.behind)
+    return tl.where(seen, score, HIDDEN)
+
+
+@tapein.jit
+def absorb(state: tuple[Any, ...], score: tl.tensor, value: tl.tensor, tiles: Any, GAIN: float) -> Any:
+    """One step of the online softmax, on the logits `score * GAIN`. This is tile number `tiles`, from 1."""
+    peak, mass, mix = state
+    if GAIN == 1:
+        top = tl.maximum(peak, tl.max(score, 1))
+        weight = tl.exp(score - top[:, None])
+    else:
+        top = tl.maximum(peak, tl.max(score, 1) * GAIN)
+        weight = tl.exp(tl.fma(score, GAIN, -top[:, None]))
+    added = tl.sum(weight, 1)
+    weight = weight.to(value.dtype)
+    if tiles == 1:
+        return top, added.to(mass.dtype), tl.dot(weight, value).to(mix.dtype)
+    fade = tl.exp(peak - top)
+    return top, (mass * fade + added).to(mass.dtype), tl.dot(weight, value, mix * fade[:, None]).to(mix.dtype)
+
+
+@tapein.jit
+def wide_scores(
+    q_at: Any, q_step: Any, q_live: Any, k_at: Any, k_step: Any, k_live: Any, d: tl.tensor, JOB: Job
+) -> tl.tensor:
+    """Scores for heads that are too wide for one block, summed piece by piece."""
+    score = tl.zeros((q_at.shape[0], k_at.shape[0]), tl.float32)
+    for depth in range(0, JOB.head_dim, d.shape[1]):
+        live, skip = d + depth < JOB.head_dim, depth.to(tl.int64)
+        query = tl.load(q_at + skip * q_step, mask=q_live & live, other=0)
+        key = tl.load(k_at + skip * k_step, mask=k_live & live, other=0)
+        score = tl.dot(query.to(JOB.math), key.to(JOB.kv_read).to(JOB.math).T, score)
+    return score
+
+
+@tapein.jit
+def row_pointers(x: Strided, rows: Queries) -> tl.tensor:
+    return x.base + rows.batch * x.batch + rows.head * x.head + rows.index.to(tl.int64) * x.row
+
+
+@tapein.jit
+def store_rows(out: Strided, lse: Any, state: tuple[Any, ...], rows: Queries, JOB: Job, BLOCK_V: int) -> None:
+    """Where the keys are split, each split stores its own result, and the log of its sum of weights."""
+    peak, mass, mix = state
+    mass = tl.maximum(mass.to(tl.float32), TINY)
+    e = tl.program_id(2).to(tl.int64) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    split = tl.program_id(1)
+    at = row_pointers(out, rows) + (split * JOB.val_dim + e) * out.col
+    tl.store(at, mix * (JOB.value_scale / mass)[:, None], mask=rows.live & (e < JOB.val_dim))
+    if lse is not None and tl.program_id(2) == 0:
+        tl.store(row_pointers(lse, rows) + split * lse.col, (peak + tl.log(mass))[:, None], mask=rows.live)
+
+
+@tapein.jit
+def attention_merge_kernel(
+    partial: tl.tensor,
+    lse: tl.tensor,
+    out: Strided,
+    splits: int,
+    JOB: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """The mean of the splits' results, each weighted by its share of the row's weights."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    e = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    split = tl.arange(0, BLOCK_SPLITS)[None, :]
+    row_live, e_live = row < JOB.batch * JOB.heads * JOB.seq_q, e < JOB.val_dim
+    cell, live = row * splits + split, row_live & (split < splits)
+    logs = tl.load(lse + cell, mask=live, other=LOWEST)
+    at = partial + cell[:, :, None] * JOB.val_dim + e[:, None, :]
+    parts = tl.load(at, mask=live[:, :, None] & e_live[:, None, :], other=0)
+    weight = tl.exp(logs - tl.max(logs, 1)[:, None])
+    merged = tl.sum(parts * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None]
+    head, index = row // JOB.seq_q, row % JOB.seq_q
+    offset = head // JOB.heads * out.batch + head % JOB.heads * out.head + index * out.row
+    tl.store(out.base + offset + e.to(tl.int64) * out.col, merged, mask=row_live & e_live)

@@ -1,0 +1,163 @@
+"""What dense and paged attention share on the host: checking operands, and launching in the chosen tiles."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tapein import InputError, Kernel, Tensor, as_dtype, cdiv
+from tapein.estimates import Costs
+from tapein.precision import StepPrecision
+
+from .attention_estimate import Tiling
+from .attention_job import Job
+from .attention_kernel import Strided, attention_merge_kernel
+from .attention_tiles import merge_blocks, section_packs, tilings
+
+RULES = Path(__file__).parent / "rules" / "attention.rules.json"
+VARIANTS = ("plain", "packed", "split")
+_MOST_POSITIONS = 1 << 29  # positions are int32 in the kernels; addresses are int64
+
+
+def strided(x: Tensor) -> Strided:
+    return Strided(x, *x.strides)
+
+
+def check_operands(operator: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """All that holds whether the first axis of k and v counts sequences or pages."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 4:
+            raise InputError(f"{operator}: {name} must have four axes, not the shape {x.shape}.")
+    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
+        raise InputError(
+            f"{operator}: k is {k.shape} of {k.dtype} and v is {v.shape} of {v.dtype}. Only their last axes may differ."
+        )
+    if q.shape[3] != k.shape[3] or not q.shape[3]:
+        raise InputError(f"{operator}: q and k need one head_dim above 0, not {q.shape[3]} and {k.shape[3]}.")
+    check_heads(operator, q.shape[1], k.shape[1])
+
+
+def check_heads(operator: str, heads: int, kv_heads: int) -> None:
+    if not kv_heads or heads % kv_heads:
+        raise InputError(f"{operator}: heads = {heads} must be a multiple of kv_heads = {kv_heads}.")
+
+
+def resolve_step(
+    operator: str,
+    q: Tensor,
+    k: Tensor,
+    out: Tensor | None = None,
+    name: str | None = None,
+    own: dict[str, Any] | None = None,
+) -> StepPrecision:
+    """Where the plan is silent, the KV cache and the output have the dtypes of their tensors."""
+    held = {
+        stage: x.dtype
+        for stage, x in (("kv_write", k), ("output", out))
+        if x is not None and x.dtype != q.dtype
+    }
+    step = q.device.precision.resolve(operator, inputs=(q,), name=name, own=own, fallback=held)
+    for stage in ("input", "math", "accumulator", "output"):
+        if (dtype := getattr(step, stage)) == "f64" or not as_dtype(dtype).is_float:
+            raise InputError(
+                f"{operator}: the {stage} dtype must be a float of at most 32 bits, not {dtype}."
+            )
+    if not as_dtype(step.kv_read).is_float and step.kv_read != k.dtype:
+        raise InputError(
+            f"{operator}: a cache of {k.dtype} cannot be read as {step.kv_read}. Change kv_read."
+        )
+    return step
+
+
+def checked_output(operator: str, out: Tensor | None, q: Tensor, val_dim: int, dtype: str) -> Tensor:
+    shape = (*q.shape[:-1], val_dim)
+    if out is None:
+        return q.device.empty(shape, dtype, "out")
+    if out.shape != shape or out.dtype != dtype:
+        raise InputError(f"{operator}: out must be {shape} of {dtype}, not {out.shape} of {out.dtype}.")
+    return out
+
+
+def make_job(
+    operator: str,
+    q: Tensor,
+    v: Tensor,
+    step: StepPrecision,
+    seq_kv: int,
+    q_offset: int,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    kv_scale: float,
+) -> Job:
+    batch, heads, seq_q, head_dim = q.shape
+    for name, value in (("window", window), ("scale", scale), ("softcap", softcap), ("kv_scale", kv_scale)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{operator}: {name} must be above 0 and finite, not {value}.")
+    if max(seq_kv, seq_q * heads // v.shape[1], abs(q_offset)) > _MOST_POSITIONS:
+        raise InputError(f"{operator}: sequences and q_offset are limited to {_MOST_POSITIONS:,} positions.")
+    behind = None if window is None else min(int(window) - 1, 2 * _MOST_POSITIONS)
+    return Job(
+        *(batch, heads, heads // v.shape[1], seq_q, seq_kv, head_dim, v.shape[3], int(q_offset)),
+        behind=behind,
+        ahead=0 if causal else behind,
+        scale=float(scale or head_dim**-0.5) * kv_scale,
+        value_scale=float(kv_scale),
+        softcap=softcap and float(softcap),
+        input=q.dtype,
+        kv=v.dtype,
+        kv_read=step.kv_read,
+        math=step.math,
+        accumulator=step.accumulator,
+    )
+
+
+def launch_attention(
+    kernel: Kernel,
+    operands: tuple[Any, ...],
+    out: Tensor,
+    job: Job,
+    block_q: int | None,
+    block_kv: int | None,
+) -> None:
+    """The kernel takes `operands`, then the output, the splits' log-sums, the job and the blocks."""
+    dev = out.device
+    for name, side in (("block_q", block_q), ("block_kv", block_kv)):
+        if side is not None and (side < 1 or side & (side - 1)):
+            raise InputError(f"{name} must be a power of two, not {side}.")
+    if not out.size:
+        return
+    context = {"seq_q": job.seq_q, "group": job.group, "keys_per_query": job.seq_kv // job.seq_q}
+    variant = dev.rules.select(RULES, "variant", context)
+    if variant not in VARIANTS:
+        raise InputError(f"{RULES.name}: the variant must be one of {', '.join(VARIANTS)}, not {variant!r}.")
+    job = replace(job, pack=1 if variant == "plain" else job.group)
+
+    def launch(tiling: Tiling) -> None:
+        blocks, splits = tiling.blocks, tiling.splits
+        grid = job.packs * cdiv(job.rows, blocks.q), splits, cdiv(job.val_dim, blocks.v)
+        tiles = section_packs(dev.chip, job), *blocks
+        options = {"num_stages": tiling.stages, "programs_per_pe": tiling.programs_per_pe}
+        if splits == 1:
+            kernel[grid](*operands, strided(out), None, job, *tiles, **options)
+            return
+        split_job = replace(job, split_keys=cdiv(job.most_tiles(blocks.q, blocks.kv), splits) * blocks.kv)
+        partial = dev.empty((*out.shape[:3], splits * job.val_dim), "f32", "partial")
+        lse = dev.empty((*out.shape[:3], splits), "f32", "lse")
+        try:
+            kernel[grid](*operands, strided(partial), strided(lse), split_job, *tiles, **options)
+            _merge(partial, lse, out, job)
+        finally:
+            dev.free(partial)
+            dev.free(lse)
+
+    sized = replace(job, seq_kv=max(job.seq_kv, 1))
+    dev.choose(tilings(Costs(dev.chip), sized, variant == "split", block_q, block_kv), launch)
+
+
+def _merge(partial: Tensor, lse: Tensor, out: Tensor, job: Job) -> None:
+    splits = lse.shape[3]
+    blocks = merge_blocks(out.device.chip, job, splits)
+    grid = cdiv(out.size // job.val_dim, blocks[0]), cdiv(job.val_dim, blocks[2])
+    attention_merge_kernel[grid](partial, lse, strided(out), splits, job, *blocks)
