@@ -1,8 +1,10 @@
 """The engine: it owns the op log, drives Phase 1 through a machine, and runs Phase 2 on request."""
 
+import copy
 import time
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,16 +20,28 @@ from .timing import LaunchTiming
 from .units import PS_PER_NS, format_bytes
 
 _ALIGNMENT_BYTES = 4096
+_PHASE1_STATE = ("now_ps", "buffers", "_next_address", "_live_bytes", "_pending", "_previews", "_assumed")
 
 
 class Machine(Protocol):
-    """A chip's timing model. It sees addresses and shapes, and never a value."""
+    """A chip's timing model. It sees addresses and shapes, and never a value.
+
+    What it keeps from one launch to the next, it replaces and never changes in place: a checkpoint
+    holds its attributes.
+    """
 
     @property
     def hbm_capacity_bytes(self) -> int: ...
 
     def time_launch(self, kernel: TracedKernel, trial: bool = False) -> LaunchTiming:
         """Simulate a launch. A `trial` leaves no trace, not even in a cache."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    entry_count: int
+    engine_state: dict[str, Any]
+    machine_state: dict[str, Any]
 
 
 class Engine:
@@ -77,14 +91,15 @@ class Engine:
         if tensor.is_dense and tensor.size * tensor.dtype.itemsize >= buffer.nbytes:
             self._pending[buffer] = [entry]
         elif (earlier := self._pending.setdefault(buffer, [])) is not None:
-            earlier.append(entry)
+            self._pending[buffer] = [*earlier, entry]  # a checkpoint may hold the earlier list
         return entry
 
     def assume(self, tensor: TensorView, stored: Array) -> None:
         """Let the tracer steer by these values while the tensor's own are unknown."""
-        if tensor.buffer not in self._assumed:
-            self._assumed[tensor.buffer] = np.zeros(tensor.buffer.nbytes, np.uint8)
-        tensor.within(self._assumed[tensor.buffer])[...] = stored
+        earlier = self._assumed.get(tensor.buffer)
+        raw = np.zeros(tensor.buffer.nbytes, np.uint8) if earlier is None else earlier.copy()
+        tensor.within(raw)[...] = stored
+        self._assumed[tensor.buffer] = raw
 
     def forget_assumption(self, buffer: Buffer) -> None:
         self._assumed.pop(buffer, None)
@@ -110,6 +125,23 @@ class Engine:
         duration_ps = self.machine.time_launch(kernel, trial=True).duration_ps
         self.phase1_s += time.perf_counter() - began
         return duration_ps / PS_PER_NS
+
+    def checkpoint(self) -> Checkpoint:
+        state = {name: copy.copy(getattr(self, name)) for name in _PHASE1_STATE}
+        return Checkpoint(len(self.op_log.entries), state, dict(vars(self.machine)))
+
+    def can_roll_back(self, checkpoint: Checkpoint) -> bool:
+        """Only Phase 1 can be undone."""
+        return self.executor.position <= checkpoint.entry_count
+
+    def roll_back(self, checkpoint: Checkpoint) -> list[Launch]:
+        """Undo all that was logged since the checkpoint, which is then spent. Returns the launches undone."""
+        assert self.can_roll_back(checkpoint)
+        undone = self.op_log.entries[checkpoint.entry_count :]
+        del self.op_log.entries[checkpoint.entry_count :]
+        vars(self).update(checkpoint.engine_state)
+        vars(self.machine).update(checkpoint.machine_state)
+        return [entry for entry in undone if isinstance(entry, Launch)]
 
     def replay(self) -> None:
         """Phase 2 of everything logged so far. Making inputs and comparing results are not counted in it."""

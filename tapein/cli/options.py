@@ -21,6 +21,14 @@ VerifyData = Annotated[bool, typer.Option("--verify-data", help="Compute the val
 NoSanitize = Annotated[bool, typer.Option("--no-sanitize", help="Do not look for faults in the kernels.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of text.")]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Seed of the random inputs.")]
+Precision = Annotated[
+    str | None, typer.Option("--precision", metavar="FILE", help="A precision plan, in TOML or JSON.")
+]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option("--rules", metavar="[TABLE=]FILE", help="Override a rule table, such as gemm.rules.json."),
+]
+Tune = Annotated[bool, typer.Option("--tune", help="Search for the fastest tiles by simulated time.")]
 
 
 def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from .result import BenchResult
 
 ENTRY_POINT_GROUP = "tapein.benches"
 """An entry point names a bench, or a module or package of them."""
+_DEVICE_OPTIONS = ("precision", "rules", "tune", "seed", "sanitize", "threads", "keep_inputs")
 
 
 class Bench:
@@ -73,10 +74,15 @@ def run(
     verify_data: bool = False,
     overrides: Mapping[str, Any] | None = None,
     *,
-    sanitize: bool = True,
-    **parameters: Any,
+    parameters: Mapping[str, Any] | None = None,
+    **keywords: Any,
 ) -> BenchResult:
-    """Run a bench, given as itself, by name, or as "FILE.py[:NAME]", on a fresh device."""
+    """Run a bench, given as itself, by name, or as "FILE.py[:NAME]", on a fresh device.
+
+    Keywords are the bench's parameters, or else the device's options: `precision`, `rules`, `tune`,
+    `seed`, `sanitize`, `threads` and `keep_inputs`. A bench that has a parameter of the same name gets it.
+    To give both, or a parameter named like one of this function's, put the bench's in `parameters`.
+    """
     found = (
         find_bench(bench)
         if isinstance(bench, str | Path)
@@ -84,7 +90,15 @@ def run(
         if isinstance(bench, Bench)
         else Bench(bench)
     )
-    return found.run_on(Device(chip, verify_data, overrides=overrides, sanitize=sanitize), parameters)
+    given, own = dict(parameters or {}), found.defaults
+    if "parameters" in own and parameters is not None:
+        given = {"parameters": parameters}
+    options = {
+        key: keywords.pop(key)
+        for key in _DEVICE_OPTIONS
+        if key in keywords and (key not in own or key in given)
+    }
+    return found.run_on(Device(chip, verify_data, overrides=overrides, **options), given | keywords)
 
 
 def _benches_in(module: ModuleType) -> dict[str, Bench]:

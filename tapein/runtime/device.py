@@ -1,8 +1,10 @@
 """A simulated chip with its memory: where tensors are made, kernels run and results are expected."""
 
+import contextlib
+import copy
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import replace
 from types import TracebackType
@@ -15,15 +17,18 @@ from hw_models.chip_file import DEFAULT_CHIP, ChipLike, load_chip
 from hw_models.machine import TIMING_MODEL_VERSION, ChipMachine
 from sim_engine.data_executor import check_tolerances
 from sim_engine.dtypes import DType, as_dtype
-from sim_engine.engine import Engine
-from sim_engine.errors import InputError
+from sim_engine.engine import Checkpoint, Engine
+from sim_engine.errors import DoesNotFitError, InputError
 from sim_engine.hazards import written_buffers
-from sim_engine.op_log import Expectation
+from sim_engine.op_log import Expectation, Launch
 from sim_engine.program import TracedKernel
 from sim_engine.rounding import Array, to_stored
 from sim_engine.tensors import Buffer, TensorView, contiguous_strides
 
+from ..precision import PlanLike, PrecisionResolver
+from ..rules import RuleSelector, RulesLike
 from ..tracing.launch import trace_launch
+from .choosing import Chooser, Config, Output
 from .host_arrays import HostArrays, is_host_array
 from .result import BenchResult, make_result
 from .seeded import Uniform, default_range
@@ -41,7 +46,8 @@ class Device:
 
     `verify_data` replays every launch and compares what `expect` names. `timing_only` never replays,
     not even for host arrays. `sanitize` looks for faults in the kernels. `keep_inputs` keeps every host
-    array's values in the log, however large, so that it can be saved and replayed.
+    array's values in the log, however large, so that it can be saved and replayed. `precision` is a
+    precision plan, `rules` overrides rule tables, and `tune` makes `choose` search by simulated time.
     """
 
     def __init__(
@@ -55,6 +61,9 @@ class Device:
         seed: int = 0,
         threads: int | None = None,
         keep_inputs: bool = False,
+        precision: PlanLike | None = None,
+        rules: RulesLike | None = None,
+        tune: bool = False,
     ) -> None:
         if verify_data and timing_only:
             raise InputError("verify_data and timing_only contradict each other. Give one of them.")
@@ -75,8 +84,14 @@ class Device:
             "seed": seed,
         }
         self.host_arrays = HostArrays(self.engine, timing_only, keep_inputs)
+        self.precision = PrecisionResolver(precision, self._writer_of)
+        self.rules = RuleSelector(rules)
+        self.tune = tune
+        self._chooser = Chooser(self)
         self._tensor_count = 0
-        self._launched: set[Buffer] = set()  # those that a kernel has written
+        self._writers: dict[Buffer, str] = {}  # the kernel that last wrote each
+        self._in_trial = False
+        self._in_attempt = False
         self._deferred: list[Callable[[], None]] = []
         self._tokens: list[Token[Device | None]] = []
 
@@ -164,7 +179,7 @@ class Device:
         check_tolerances(rtol, atol)
         stated = None if precision is None else as_dtype(precision)
         view = self._view_of(tensor, "dev.expect")
-        if not self.verify_data:
+        if not self.verify_data or self._in_trial:
             return
 
         def compare() -> None:
@@ -181,7 +196,7 @@ class Device:
             )
             self.engine.replay()
 
-        if view.buffer in self._launched:
+        if view.buffer in self._writers:
             compare()
         else:
             self._deferred.append(compare)
@@ -190,7 +205,82 @@ class Device:
         """The result of everything launched so far."""
         while self._deferred:
             self._deferred.pop(0)()
+        self.about |= {
+            "precision": {
+                "plan": self.precision.plan.file,
+                "steps": [step.to_dict() for step in self.precision.steps],
+                "unused": self.precision.unused_entries(),
+            },
+            "rules": list(self.rules.fired.values()),
+            "unused_rules": self.rules.unused_files(),
+            "tuning": list(self._chooser.tuned.values()) if self.tune else None,
+        }
         return make_result(self.engine, self.sanitize)
+
+    def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output]) -> Output:
+        """Return `launch(config)` for the first candidate that fits the chip or, when tuning, the fastest.
+
+        List the best estimate first. `launch` may make tensors and launch several kernels. It may be
+        called more than once, and the device forgets all that it did in every call but the last.
+        """
+        return self._chooser.choose(candidates, launch, self.tune)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[list[Launch]]:
+        """Time what the block launches, and then forget it. The list gets the launches when the block ends."""
+        self._catch_up(force=True)
+        undo, launches = self._undoer(self.engine.checkpoint()), []
+        outer = self._in_trial, self.host_arrays
+        self._in_trial, self.host_arrays = True, HostArrays(self.engine, True, False)
+        try:
+            yield launches
+        finally:
+            self._in_trial, self.host_arrays = outer
+            launches += undo()
+
+    def attempt(self, work: Callable[[], Output]) -> Output | DoesNotFitError:
+        """Do `work`. If some of it does not fit the chip, undo all of it and return the error."""
+        self._catch_up()
+        checkpoint, mirrors = self.engine.checkpoint(), dict(self.host_arrays.mirrors)
+        undo, outer, self._in_attempt = self._undoer(checkpoint), self._in_attempt, True
+        try:
+            return work()
+        except DoesNotFitError as error:
+            if self.engine.can_roll_back(checkpoint) and mirrors == self.host_arrays.mirrors:
+                undo()
+            elif any(isinstance(x, Launch) for x in self.engine.op_log.entries[checkpoint.entry_count :]):
+                raise  # a kernel has changed data, so no other config can start afresh
+            return error
+        finally:
+            self._in_attempt = outer
+            self._catch_up()
+
+    def _undoer(self, checkpoint: Checkpoint) -> Callable[[], list[Launch]]:
+        places = [
+            *((self, name) for name in ("_tensor_count", "_writers", "_deferred")),
+            (self.precision, "steps"),
+            (self.rules, "fired"),
+            (self._chooser, "tuned"),
+        ]
+        saved = [copy.copy(getattr(holder, name)) for holder, name in places]
+        about = {key: copy.copy(value) for key, value in self.about.items()}
+
+        def undo() -> list[Launch]:
+            for (holder, name), value in zip(places, saved):
+                setattr(holder, name, value)
+            self.about.clear()
+            self.about |= about
+            return self.engine.roll_back(checkpoint)
+
+        return undo
+
+    def _catch_up(self, force: bool = False) -> None:
+        """Bring data up to date when verifying. Phase 2 cannot be undone, so an attempt puts it off unless forced."""
+        if self.verify_data and not self._in_trial and (force or not self._in_attempt):
+            self.engine.replay()
+
+    def _writer_of(self, tensor: Any) -> str | None:
+        return self._writers.get(tensor.layout.buffer) if isinstance(tensor, Tensor) else None
 
     def _view_of(self, tensor: Any, name: str) -> TensorView:
         if is_host_array(tensor):
@@ -222,8 +312,9 @@ class Device:
         written: Mapping[Buffer, None] = {}
         try:
             views |= self.host_arrays.bind(arrays)
-            if self.verify_data or (arrays and not self.timing_only):
+            if arrays and not self.host_arrays.timing_only:
                 self.engine.replay()
+            self._catch_up()
             began = time.perf_counter()
             kernel = trace(views)
             self.engine.phase1_s += time.perf_counter() - began
@@ -234,10 +325,10 @@ class Device:
             self.host_arrays.check_writable(written_buffers(kernel))
             launch = self.engine.launch(kernel)
             written = written_buffers(kernel)
-            self._launched.update(written)
+            self._writers |= dict.fromkeys(written, kernel.name)
             return launch.time_ns
         finally:
-            if arrays or self.verify_data:
+            if arrays or (self.verify_data and not self._in_attempt):
                 self.host_arrays.finish(written)
 
     def trace(self, name: str, grid: tuple[int, ...], body: Callable[[], object]) -> TracedKernel:
@@ -249,12 +340,13 @@ class Device:
     def contents(self, buffer: Buffer) -> Array | None:
         if buffer not in self.engine.buffers:
             raise InputError(f"tensor '{buffer.name}' has been freed.")
-        if self.verify_data:
-            self.engine.replay()
+        self._catch_up(force=self.engine.is_placeholder(buffer))
         return self.engine.known_bytes(buffer)
 
     def steering_bytes(self, buffer: Buffer) -> Array | None:
         assumed = self.engine.assumed_bytes(buffer)
+        if self.engine.is_placeholder(buffer) or (assumed is not None and self.engine.has_pending(buffer)):
+            self._catch_up(force=True)
         replayed = not self.engine.has_pending(buffer)
         if assumed is None or replayed:
             return self.engine.known_bytes(buffer)

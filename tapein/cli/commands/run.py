@@ -20,6 +20,9 @@ def run_bench(
     verify_data: options.VerifyData = False,
     no_sanitize: options.NoSanitize = False,
     seed: options.Seed = 0,
+    precision: options.Precision = None,
+    rules: options.Rules = None,
+    tune: options.Tune = False,
     save_log: Annotated[
         str | None,
         typer.Option(
@@ -43,6 +46,9 @@ def run_bench(
             overrides=options.parse_pairs(overrides, "--set"),
             sanitize=not no_sanitize,
             seed=seed,
+            precision=precision,
+            rules=rules,
+            tune=tune,
             keep_inputs=save_log is not None,
         )
         result = find_bench(bench).run_on(device, options.parse_pairs(parameters, "-p"))

@@ -1,0 +1,119 @@
+"""Users' JSON and TOML files as plain data, and what can be wrong with their contents."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath, read_text
+
+VERSION_KEYS = ("format_version", "schema_version", "version")
+_NOTE_KEYS = ("description", "comment", "note", "notes")
+_MOST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    file: str
+    message: str
+    key: str | None = None
+    rule: int | None = None  # counted from 1
+    context: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+class ContentError(InputError):
+    """A file can be read, but what it says is wrong."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        more = len(self.problems) - _MOST_SHOWN
+        lines = [*map(str, self.problems[:_MOST_SHOWN])]
+        return "\n".join(lines + [f"and {more} more; 'tapein check' lists them all"] * (more > 0))
+
+
+def read_document(path: StrPath, what: str) -> dict[str, Any]:
+    """A JSON object or a TOML table. A key that is given twice is an error in both."""
+    text, suffix = read_text(path, what), Path(path).suffix.lower()
+    if not text.strip():
+        raise InputError(f"{path} is empty, so it is no {what}.")
+    is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
+    try:
+        document = _parse_json(text, str(path)) if is_json else _parse_toml(text, str(path))
+    except ContentError:
+        raise
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {reason}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold one JSON object, in braces, to be a {what}.")
+    return document
+
+
+def _given_twice(file: str, key: str) -> ContentError:
+    return ContentError([Problem("duplicate", file, f"duplicate key: {key} is given twice. Keep one.")])
+
+
+def _parse_json(text: str, file: str) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise _given_twice(file, f"'{key}'")
+            found[key] = value
+        return found
+
+    def finite(spelling: str) -> float:
+        if not abs(number := float(spelling)) < float("inf"):
+            raise ValueError(f"{spelling} is not a finite number")
+        return number
+
+    return json.loads(text, object_pairs_hook=without_duplicates, parse_constant=finite, parse_float=finite)
+
+
+def _parse_toml(text: str, file: str) -> Any:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        if not re.match("Cannot declare .* twice|Cannot overwrite|Duplicate inline", str(error)):
+            raise
+        lines = text.rstrip().split("\n")
+        number = min(int(line[1]), len(lines)) if line else len(lines)
+        raise _given_twice(file, f"'{lines[number - 1].strip()}' (line {number})") from None
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def is_note(key: object) -> bool:
+    """JSON has no comments, so people write them as keys."""
+    return plain_key(key) in _NOTE_KEYS or str(key).startswith(("_", "$", "#", "//"))
+
+
+def check_version(document: Mapping[str, Any], file: str, newest: int) -> None:
+    """A file that states no version has the first."""
+    for key, version in document.items():
+        if plain_key(key) in VERSION_KEYS and str(version).strip().removesuffix(".0") not in map(
+            str, range(1, newest + 1)
+        ):
+            raise InputError(
+                f"{file} has {key} {shown(version)}; this tapein reads version {newest}. Mend the file, or upgrade tapein."
+            )
+
+
+def shown(value: Any, most: int = 200) -> str:
+    """A value for a message, as JSON writes it."""
+    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -1,0 +1,81 @@
+"""`dev.choose`: runs the first of an operator's configs that fits the chip or, when tuning, the fastest."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+from sim_engine.errors import DoesNotFitError, InputError, KernelError, LimitError
+from sim_engine.op_log import Launch
+from sim_engine.progress import report_progress
+from sim_engine.units import PS_PER_NS
+
+MOST_TRIALS = 12
+"""Configs that fit and are timed, for one choice."""
+
+Config = TypeVar("Config")
+Output = TypeVar("Output")
+
+
+class Tentative(Protocol):
+    def trial(self) -> AbstractContextManager[list[Launch]]: ...
+
+    def attempt(self, work: Callable[[], Output]) -> Output | DoesNotFitError: ...
+
+
+class Chooser:
+    def __init__(self, device: Tentative) -> None:
+        self.device = device
+        self.tuned: dict[object, dict[str, Any]] = {}  # for the result: each different search
+        self._searches: dict[object, tuple[int, dict[str, Any]]] = {}
+
+    def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output], tune: bool) -> Output:
+        configs = list(candidates)
+        if not configs:
+            raise InputError("dev.choose needs at least one candidate.")
+        if tune and len(configs) > 1:
+            configs.insert(0, configs.pop(self._fastest(configs, launch)))
+        for config in configs[:-1]:
+            outcome = self.device.attempt(lambda: launch(config))  # noqa: B023
+            if not isinstance(outcome, DoesNotFitError):
+                return outcome
+        return launch(configs[-1])
+
+    def _fastest(self, configs: Sequence[Config], launch: Callable[[Config], Any]) -> int:
+        """Its position. The default, which is the first that fits, wins a tie."""
+        times_ps: dict[int, float] = {}
+        search: object = None
+        for at, config in enumerate(configs):
+            try:
+                with self.device.trial() as launches:
+                    launch(config)
+            except DoesNotFitError:
+                continue
+            except (KernelError, LimitError):
+                # A trial has no values to steer by. If the default needs them, there is nothing to beat.
+                if not times_ps:
+                    return at
+                continue
+            if not times_ps:
+                kernels = list(dict.fromkeys(x.kernel.name for x in launches))
+                # A model repeats its layers. The same configs, with the same work and time for the default, are the same search.
+                search = repr(configs), tuple((x.kernel.name, x.kernel.grid, x.time_ns) for x in launches)
+            times_ps[at] = sum(x.timing.duration_ps * x.repeat for x in launches)
+            report_progress(f"tuning {', '.join(kernels)}", len(times_ps), min(len(configs), MOST_TRIALS))
+            if search in self._searches or len(times_ps) == MOST_TRIALS:
+                break
+        if not times_ps:
+            return 0
+        if search not in self._searches:
+            best = min(times_ps, key=times_ps.__getitem__)
+            self._searches[search] = (
+                best,
+                {
+                    "kernels": kernels,
+                    "trials": len(times_ps),
+                    "default_ns": times_ps[min(times_ps)] / PS_PER_NS,
+                    "best_ns": times_ps[best] / PS_PER_NS,
+                    "config": str(configs[best]),
+                },
+            )
+        best, self.tuned[search] = self._searches[search]
+        return best
