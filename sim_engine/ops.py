@@ -83,6 +83,28 @@ def _erf(x: Array) -> Array:
     return np.where(square < 0.25, near_zero, np.copysign(1 - tail * np.exp(-square), wide))
 
 
+def _by_element(
+    function: Callable[[float], float], at_poles: Callable[[float], float] = lambda x: math.inf
+) -> Callable[..., Array]:
+    """For rare functions that NumPy lacks and the standard library has."""
+
+    def safely(x: float) -> float:
+        try:
+            return function(x)
+        except (ValueError, OverflowError):
+            return at_poles(x)
+
+    return lambda x: np.vectorize(safely, otypes=[np.float64])(x.astype(np.float64))
+
+
+def _erfinv(x: float) -> float:
+    if abs(x) < 1e-4:  # 1 - x would lose its digits
+        return math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3)
+    from statistics import NormalDist
+
+    return math.copysign(NormalDist().inv_cdf((1 - abs(x)) / 2), x) / math.sqrt(2)
+
+
 def _where(condition: Array, chosen: Array, other: Array) -> Array:
     if chosen.size >= condition.size and chosen.size >= other.size and condition.all():
         shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
@@ -191,7 +213,7 @@ OPS: dict[str, OpSpec] = {
         Cost.SIMPLE, False,
         add=np.add, sub=np.subtract, mul=np.multiply, fma=_fused_multiply_add, mulhi=_high_product,
         shl=np.left_shift, shr=np.right_shift, popcount=lambda x: np.bitwise_count(_unsigned(x)),
-        clz=_leading_zeros, ldexp=np.ldexp,
+        clz=_leading_zeros, ldexp=np.ldexp, nextafter=np.nextafter,
     ),
     **_each(
         Cost.SIMPLE, True,
@@ -208,6 +230,8 @@ OPS: dict[str, OpSpec] = {
         sqrt=np.sqrt, rsqrt=lambda x: 1 / np.sqrt(x), cbrt=np.cbrt, pow=np.power, erf=_erf, sin=np.sin,
         cos=np.cos, tan=np.tan, asin=np.arcsin, acos=np.arccos, atan=np.arctan, atan2=np.arctan2,
         sinh=np.sinh, cosh=np.cosh, tanh=np.tanh, asinh=np.arcsinh, acosh=np.arccosh, atanh=np.arctanh,
+        erfc=_by_element(math.erfc), lgamma=_by_element(math.lgamma),
+        erfinv=_by_element(_erfinv, lambda x: x * math.inf if abs(x) == 1 else math.nan),
     ),
     "sum": OpSpec(Cost.REDUCE, _sum),
     "prod": OpSpec(Cost.REDUCE, _reduce(np.multiply)),

@@ -1,12 +1,31 @@
 """The kernel language: `triton.language`, with the type rules of Triton's compiler."""
 
+import sys
+from builtins import slice, tuple
 from typing import Any
 
 from sim_engine.errors import suggest
 
-from . import math
-from .creation import arange, full, num_programs, program_id, zeros, zeros_like
+from . import extra, math, random, target_info
+from .combining import associative_scan, reduce
+from .creation import arange, full, num_programs, program_id, swizzle2d, zeros, zeros_like
 from .debugging import device_assert, device_print, static_assert, static_print
+from .function import constexpr_function
+from .hints import assume, condition, debug_barrier, expect_zero, max_constancy, max_contiguous, multiple_of
+from .internals import (
+    _argmax_combine_tie_break_left,
+    _argmin_combine_tie_break_left,
+    _elementwise_max,
+    _elementwise_min,
+    _get_int_dtype,
+    _is_power_of_two,
+    _log2,
+    _or_combine,
+    _prod_combine,
+    _sum_combine,
+    _xor_combine,
+)
+from .lanewise import map_elementwise
 from .loops import range, static_range
 from .math import (
     abs,
@@ -14,9 +33,11 @@ from .math import (
     ceil,
     clamp,
     cos,
+    div_rn,
     erf,
     exp,
     exp2,
+    fdiv,
     floor,
     fma,
     log,
@@ -28,6 +49,7 @@ from .math import (
     sin,
     sqrt,
     sqrt_rn,
+    umulhi,
     where,
 )
 from .matrix import dot
@@ -35,41 +57,71 @@ from .memory import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_poll,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
     load,
     store,
 )
 from .operators import add, mul, sub
-from .reductions import argmax, argmin, cumsum, max, min, sum
+from .random import (
+    pair_uniform_to_normal,
+    philox,
+    philox_impl,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    uint_to_uniform_float,
+)
+from .reductions import argmax, argmin, cumprod, cumsum, max, min, reduce_or, softmax, sum, xor_sum
+from .scaled import dot_scaled
+from .semantics import MOST_BLOCK_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from .semantics import Block as tensor
 from .semantics import cast
+from .semantics import to_block as to_tensor
 from .shapes import (
     broadcast,
     broadcast_to,
+    cat,
     expand_dims,
+    flip,
     interleave,
+    item,
     join,
     permute,
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
 )
+from .shapes import reshape as view
+from .sorting import bitonic_merge, gather, histogram, sort, topk
 from .types import (
     PropagateNan,
     bfloat16,
     block_type,
+    const,
     constexpr,
     dtype,
+    float8e4b8,
+    float8e4b15,
     float8e4nv,
     float8e5,
+    float8e5b16,
     float16,
     float32,
     float64,
+    get_int_dtype,
     int1,
     int8,
     int16,
@@ -81,6 +133,21 @@ from .types import (
     uint32,
     uint64,
 )
+from .types import unwrap as _unwrap_if_constexpr
+from .unsupported import extern_elementwise, inline_asm_elementwise
+from .windows import (
+    advance,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+    tensor_descriptor,
+)
+
+# Triton defines its names in these two modules, and libraries reach into them.
+core = standard = sys.modules[f"{__name__}.core"] = sys.modules[f"{__name__}.standard"] = sys.modules[
+    __name__
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,8 @@ from sim_engine.errors import KernelError
 
 from ..tracing.tracer import active_tracer
 from . import types
-from .semantics import Block, apply, block_shape, compile_time, convert, plain, scalar, view
+from .math import minimum
+from .semantics import Block, apply, block_shape, compile_time, convert, plain, scalar, to_block, view
 from .types import to_type
 
 
@@ -52,4 +53,14 @@ def zeros(shape: Any, dtype: Any) -> Block:
 
 
 def zeros_like(input: Block) -> Block:
-    return zeros(input.shape, input.dtype)
+    block = to_block(input)
+    zero = zeros((), block.dtype)
+    return apply("fill", (zero,), block.dtype, block.shape, shape=block.shape) if block.shape else zero
+
+
+def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[Block, Block]:
+    """Where the cell (i, j) goes if each band of `size_g` rows is walked column by column."""
+    place, band = to_block(i * size_j + j), size_g * size_j
+    first_row, within = place // band * size_g, place % band
+    rows = minimum(size_i - first_row, size_g)
+    return first_row + within % rows, within // rows

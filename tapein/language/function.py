@@ -11,6 +11,7 @@ from sim_engine.errors import KernelError
 from ..tracing.tracer import KERNEL_MARK, LaunchContext, current
 from . import constructs
 from .rewrite import rewritten_code
+from .semantics import Block
 from .types import dtype, unwrap
 
 Translator = Callable[[Any], Any]
@@ -24,6 +25,19 @@ def translate(value: Any) -> Any:
     for translator in translators:
         value = translator(value)
     return value
+
+
+def constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks plain Python that kernels call with compile-time values. The host can call it too."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, Block) for value in (*args, *kwargs.values())):
+            raise KernelError(f"'{fn.__name__}' is a constexpr_function, and takes only compile-time values.")
+        result = fn(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
+        return unwrap(result) if current.get() is None else translate(result)
+
+    return call
 
 
 class KernelFunction:

@@ -1,6 +1,8 @@
-"""Helpers that work on plain numbers, for the code that launches kernels."""
+"""Helpers for the code that launches kernels."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 
 def cdiv(x: Any, y: Any) -> Any:
@@ -10,3 +12,23 @@ def cdiv(x: Any, y: Any) -> Any:
 
 def next_power_of_2(n: int) -> int:
     return 1 << (int(n) - 1).bit_length() if n > 0 else 0
+
+
+@dataclass
+class TensorDescriptor:
+    """A kernel argument that arrives as `tl.make_tensor_descriptor` of these fields would make it."""
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str = "zero"
+
+    @classmethod
+    def from_tensor(cls, tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> Self:
+        """`tensor` is a tensor of a device, a torch tensor or a NumPy array."""
+        if hasattr(tensor, "stride"):
+            strides = tensor.stride()
+        else:
+            strides = [stride // tensor.itemsize for stride in tensor.strides]
+        return cls(tensor, tuple(tensor.shape), tuple(strides), block_shape, padding)

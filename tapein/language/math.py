@@ -6,50 +6,74 @@ from typing import Any
 from sim_engine.errors import KernelError
 
 from . import host, types
-from .operators import truth
-from .semantics import Block, apply, convert, method, plain, promote, to_block
+from .operators import true_divide, truth
+from .semantics import Block, apply, convert, method, plain, promote, promote_all, to_block
 from .types import PropagateNan, unwrap
 
 
-def wide_float(x: Any, name: str) -> Block:
-    block = to_block(x)
-    if block.dtype is not types.float32 and block.dtype is not types.float64:
-        raise KernelError(f"{name} takes fp32 or fp64, not {block.dtype}. Cast with .to(tl.float32) first.")
-    return block
+def float_operands(name: str, *values: Any) -> list[Block]:
+    """The operands in one type, which must be fp32 or fp64."""
+    blocks = promote_all(*values) if len(values) > 1 else [to_block(values[0])]
+    given = [value.dtype for value in values if isinstance(value, Block) and not value.dtype.is_int()]
+    for kind in (*given, blocks[0].dtype):
+        if kind is not types.float32 and kind is not types.float64:
+            raise KernelError(f"{name} takes fp32 or fp64, not {kind}. Cast with .to(tl.float32) first.")
+    return blocks
 
 
-def _unary(op: str, name: str = "") -> Callable[[Any], Block]:
-    def function(x: Any) -> Block:
-        block = wide_float(x, f"tl.{name or op}")
-        return apply(op, (block,), block.dtype)
+def float_function(op: str, name: str) -> Callable[..., Block]:
+    """The op of the op table, for fp32 and fp64. Errors call it `name`."""
+    arity = 2 if op in ("add", "sub", "mul", "div", "rem", "pow", "atan2", "copysign", "nextafter") else 1
 
-    function.__name__ = name or op
-    return method()(function)
+    def function(*values: Any, **named: Any) -> Block:
+        if len(values) + len(named) != arity:
+            raise KernelError(f"{name} takes {('one argument', 'two arguments')[arity - 1]}.")
+        blocks = float_operands(name, *values, *(named[key] for key in sorted(named)))
+        return apply(op, blocks, blocks[0].dtype)
+
+    function.__name__ = name.rpartition(".")[2]
+    return function
 
 
-exp, exp2, log, log2, sin, cos, erf = map(_unary, ("exp", "exp2", "log", "log2", "sin", "cos", "erf"))
-sqrt, rsqrt, floor, ceil = map(_unary, ("sqrt", "rsqrt", "floor", "ceil"))
-sqrt_rn = _unary("sqrt", "sqrt_rn")
+exp, exp2, log, log2, sin, cos, erf, sqrt, rsqrt, floor, ceil = (
+    method()(float_function(op, f"tl.{op}"))
+    for op in ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "sqrt", "rsqrt", "floor", "ceil")
+)
+sqrt_rn = method()(float_function("sqrt", "tl.sqrt_rn"))
+div_rn = float_function("div", "tl.div_rn")
+copysign = float_function("copysign", "libdevice.copysign")
 
 
 @method("abs", "__abs__")
 def abs(x: Any) -> Block:
     block = to_block(x)
+    if block.dtype.is_ptr():
+        raise KernelError("tl.abs takes numbers, not pointers. Is a tl.load missing?")
     return block if block.dtype.is_int_unsigned() else apply("abs", (block,), block.dtype)
 
 
 @method()
 def sigmoid(x: Any) -> Any:
-    return 1 / (1 + exp(-wide_float(x, "tl.sigmoid")))
+    return 1 / (1 + exp(-float_operands("tl.sigmoid", x)[0]))
 
 
-def _widened(x: Any) -> Block:
-    block = to_block(x)
-    return convert(block, types.float32) if block.dtype is types.bfloat16 else block
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> Block:
+    a, b = promote(x, y, divides=True)
+    if not a.dtype.is_floating():
+        raise KernelError(f"tl.fdiv takes floats, not {a.dtype}. Use / or cast with .to().")
+    return true_divide(a, b)
+
+
+def umulhi(x: Any, y: Any) -> Block:
+    """The upper half of the unsigned product."""
+    a, b = promote(x, y)
+    if a.dtype.rank != 1 or a.dtype.itemsize < 4:
+        raise KernelError(f"tl.umulhi takes 32-bit or 64-bit integers, not {a.dtype}.")
+    return apply("mulhi", (a, b), a.dtype)
 
 
 def _extreme(name: str, x: Any, y: Any, propagate_nan: Any) -> Block:
-    a, b = promote(_widened(x), _widened(y))
+    a, b = promote(x, y)
     keeps_nan = getattr(unwrap(propagate_nan), "name", None) == "ALL"
     return apply(f"{name}_nan" if keeps_nan else name, (a, b), a.dtype)
 
@@ -63,7 +87,8 @@ def minimum(x: Any, y: Any, propagate_nan: Any = PropagateNan.NONE) -> Block:
 
 
 def clamp(x: Any, min: Any, max: Any, propagate_nan: Any = PropagateNan.NONE) -> Block:
-    return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
+    value, low, high = promote_all(x, min, max)
+    return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
 
 
 def where(condition: Any, x: Any, y: Any) -> Block:
@@ -82,11 +107,19 @@ def where(condition: Any, x: Any, y: Any) -> Block:
 
 
 def fma(x: Any, y: Any, z: Any) -> Block:
-    a, b = promote(to_block(x), to_block(y))
-    a, c = promote(a, to_block(z))
-    return apply("fma", (a, convert(b, a.dtype), c), a.dtype)
+    operands = promote_all(x, y, z)
+    return apply("fma", operands, operands[0].dtype)
 
 
 @method()
 def cdiv(x: Any, div: Any) -> Any:
     return host.cdiv(plain(x), plain(div))
+
+
+def __getattr__(name: str) -> Any:
+    """Older kernels find libdevice's functions here, such as `tl.math.tanh`."""
+    from .extra import libdevice
+
+    if name.startswith("_"):
+        raise AttributeError(f"tl.math has no '{name}'.")
+    return {"max": maximum, "min": minimum}.get(name) or getattr(libdevice, name)

@@ -8,7 +8,9 @@ from sim_engine.units import format_shape
 
 from ..tracing.graph import NO_ATTRS
 from ..tracing.tracer import active_tracer
+from ..tracing.waiting import LoopWatch
 from . import types
+from .reductions import reduce_or
 from .semantics import Block, common_shape, convert, method, to_block
 from .types import dtype, pointer_type, unwrap
 
@@ -19,6 +21,14 @@ def _element_type(pointer: Any, name: str) -> dtype:
             f"tl.{name} needs pointers, not {pointer!r}. Pass the tensor to the kernel, and add offsets to it."
         )
     return pointer.dtype.element_ty
+
+
+def _is_block_pointer(pointer: Any, *lane_options: Any) -> bool:
+    if type(pointer) is Block or not hasattr(pointer, "advance"):
+        return False
+    if any(unwrap(option) is not None for option in lane_options):
+        raise KernelError("a block pointer takes no mask or other. Use boundary_check and padding_option.")
+    return True
 
 
 def _transfer(name: str, pointer: Block, mask: Any, values: list[Block], attrs: dict[str, Any]) -> Block:
@@ -40,6 +50,7 @@ def _transfer(name: str, pointer: Block, mask: Any, values: list[Block], attrs: 
     return Block(node, kind)
 
 
+@method()
 def load(
     pointer: Any,
     mask: Any = None,
@@ -51,6 +62,8 @@ def load(
     volatile: bool = False,
 ) -> Block:
     """Masked lanes take `other`. Without it they are undefined, and read as zero."""
+    if _is_block_pointer(pointer, mask, other):
+        return pointer.load(boundary_check, padding_option, volatile=volatile)
     if boundary_check or padding_option:
         raise KernelError("boundary_check and padding_option are for block pointers. Use mask and other.")
     if unwrap(other) is not None and unwrap(mask) is None:
@@ -69,9 +82,12 @@ def store(
     eviction_policy: str = "",
 ) -> None:
     """The value is cast to the pointer's element type."""
-    if boundary_check:
+    if _is_block_pointer(pointer, mask):
+        pointer.store(value, boundary_check)
+    elif boundary_check:
         raise KernelError("boundary_check is for block pointers. Use a mask.")
-    _transfer("store", pointer, mask, [to_block(value)], NO_ATTRS)
+    else:
+        _transfer("store", pointer, mask, [to_block(value)], NO_ATTRS)
 
 
 def _atomic(kind: str) -> Callable[..., Block]:
@@ -96,3 +112,32 @@ atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> Block:
     """Stores `val` where the cell equals `cmp`, and returns the old value."""
     return _transfer("atomic", pointer, None, [to_block(cmp), to_block(val)], {"kind": "cas"})
+
+
+@method()
+def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> Block:
+    return load(pointer, mask, volatile=True)
+
+
+@method()
+def atomic_store(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> None:
+    _transfer("atomic", pointer, mask, [to_block(val)], {"kind": "xchg"})
+
+
+@method()
+def atomic_poll(
+    pointer: Any,
+    expected_value: Any,
+    sem: str | None = None,
+    scope: str | None = None,
+    timeout_ns: Any = None,
+) -> Block:
+    """Waits until every cell holds `expected_value`."""
+    if unwrap(timeout_ns) is not None:
+        raise KernelError("tl.atomic_poll is supported only without timeout_ns.")
+    watch = LoopWatch(active_tracer())
+    while reduce_or(differs := atomic_load(pointer) != expected_value, None):
+        watch.continues()
+    return ~differs

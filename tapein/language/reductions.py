@@ -5,7 +5,8 @@ from typing import Any
 from sim_engine.errors import KernelError
 
 from . import types
-from .semantics import Block, apply, convert, method, normal_axis, to_block
+from .math import exp
+from .semantics import Block, apply, convert, droppable, method, normal_axis, to_block
 from .shapes import ravel, reshaped, sliced
 from .types import dtype, to_type, unwrap
 
@@ -44,12 +45,19 @@ def _position(name: str, block: Block, axis: Any, keep_dims: bool) -> Block:
     return reduce_with(name, block, axis, keep_dims, types.int32)
 
 
+def widened(block: Block) -> Block:
+    if block.dtype.primitive_bitwidth >= 32:
+        return block
+    return convert(block, types.float32 if block.dtype.is_floating() else types.int32)
+
+
 def _extreme(name: str, input: Any, axis: Any, with_indices: bool, keep_dims: bool) -> Any:
     block = to_block(input)
-    if block.dtype is types.bfloat16 or (block.dtype.primitive_bitwidth < 32 and not with_indices):
-        block = convert(block, types.float32 if block.dtype.is_floating() else types.int32)
-    value = reduce_with(name, block, axis, keep_dims)
-    return (value, _position(f"arg{name}", block, axis, keep_dims)) if with_indices else value
+    if not with_indices:
+        return reduce_with(name, widened(block), axis, keep_dims)
+    return droppable(reduce_with(name, block, axis, keep_dims)), _position(
+        f"arg{name}", block, axis, keep_dims
+    )
 
 
 @method()
@@ -86,6 +94,31 @@ def argmin(input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool =
     return _position("argmin", to_block(input), axis, keep_dims)
 
 
+def _bits(name: str, input: Any) -> Block:
+    block = to_block(input)
+    if not block.dtype.is_int():
+        raise KernelError(f"tl.{name} takes integers or bools, not {block.dtype}.")
+    return block
+
+
+@method()
+def xor_sum(input: Any, axis: Any = None, keep_dims: bool = False) -> Block:
+    return reduce_with("xor_sum", _bits("xor_sum", input), axis, keep_dims)
+
+
+@method()
+def reduce_or(input: Any, axis: Any, keep_dims: bool = False) -> Block:
+    return reduce_with("or_sum", _bits("reduce_or", input), axis, keep_dims)
+
+
+@method()
+def softmax(x: Any, dim: Any = None, keep_dims: Any = None, ieee_rounding: bool = False) -> Block:
+    """Along axis 0 unless `dim` is given."""
+    axis = 0 if unwrap(dim) is None else dim
+    powers = exp(x - max(x, axis, keep_dims=True))
+    return powers / sum(powers, axis, keep_dims=True)
+
+
 def scan_with(name: str, block: Block, axis: Any, reverse: bool) -> Block:
     index = normal_axis(axis, len(block.shape))
     ordered = sliced(block, index, None, None, -1) if reverse else block
@@ -96,3 +129,8 @@ def scan_with(name: str, block: Block, axis: Any, reverse: bool) -> Block:
 @method()
 def cumsum(input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None) -> Block:
     return scan_with("cumsum", _summed(input, dtype), axis, reverse)
+
+
+@method()
+def cumprod(input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None) -> Block:
+    return scan_with("cumprod", _summed(input, dtype), axis, reverse)

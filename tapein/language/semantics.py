@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +21,9 @@ from .types import Dynamic, block_type, dtype, pointer_type, to_type, unwrap
 MOST_BLOCK_ELEMENTS = 1 << 20
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+lane_branch: ContextVar["Callable[[Block], bool] | None"] = ContextVar("lane_branch", default=None)
+"""Decides each `if` while a function of scalars runs on blocks."""
 
 
 class Block(Dynamic):
@@ -43,6 +48,8 @@ class Block(Dynamic):
         return math.prod(self.shape)
 
     def __bool__(self) -> bool:
+        if choose := lane_branch.get():
+            return choose(self)
         if self.numel > 1:
             raise KernelError(
                 f"a block of shape {format_shape(self.shape)} cannot decide an if or a while. "
@@ -56,6 +63,9 @@ class Block(Dynamic):
             "a compile-time number is needed here, but this value is known only at run time. "
             "Mark the parameter or the assignment that it comes from with ': tl.constexpr'."
         )
+
+    def __iter__(self) -> Any:
+        raise KernelError(f"a block ({self!r}) cannot be unpacked or looped over. Use tl.split or a mask.")
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else str(self.dtype)
@@ -192,6 +202,13 @@ def view(block: Block, how: View, shape: Shape) -> Block:
     return Block(node, block.dtype, block.origin)
 
 
+def droppable(block: Block) -> Block:
+    """One of several results of a function. If the kernel ignores it, the work behind it is not done."""
+    whole = {"view": ("reshape", block.shape)}
+    node = active_tracer().emit("view", (block.node,), block.node.dtype, block.shape, whole)
+    return Block(node, block.dtype, block.origin)
+
+
 def convert(block: Block, kind: dtype) -> Block:
     """Numbers to another type."""
     if block.dtype is kind:
@@ -243,21 +260,21 @@ def _from_bytes(offsets: Block, kind: pointer_type, origin: TensorView | None) -
 
 
 def computation_type(a: dtype, a_literal: bool, b: dtype, b_literal: bool, divides: bool) -> dtype:
-    halves = (types.float16, types.bfloat16)
     if a_literal != b_literal:
         literal, held = (a, b) if a_literal else (b, a)
         if literal.rank <= held.rank:
-            return types.float32 if divides and held in halves else held
+            a = b = held
     if a.rank == 2 or b.rank == 2:
-        for wide in (types.float64, types.float32):
-            if a is wide or b is wide:
-                return wide
-        if a is types.float16 or b is types.float16 or (a is b and a in halves):
-            return types.float32 if divides else a if a is b else types.float16
+        if a is types.float64 or b is types.float64:
+            return types.float64
+        if divides or a is types.float32 or b is types.float32:
+            return types.float32
+        if a is b:
+            return a
+        if a is types.float16 or b is types.float16 or (a.is_fp8() and b.is_fp8()):
+            return types.float16
         if a is types.bfloat16 or b is types.bfloat16:
             return types.float32
-        if a.rank == b.rank:
-            return a if a is b else types.float16
         raise KernelError(f"{a} and {b} cannot be combined. Cast one of them with .to().")
     if a.int_signedness == b.int_signedness:
         return a if a.int_bitwidth > b.int_bitwidth else b
@@ -282,9 +299,27 @@ def promote(a: Any, b: Any, divides: bool = False) -> tuple[Block, Block]:
         )
     else:
         kind = computation_type(one, a_literal, other, b_literal, divides)
-    return scalar(a, kind) if a_literal else convert(a, kind), scalar(b, kind) if b_literal else convert(
-        b, kind
-    )
+    return _as_type(a, kind), _as_type(b, kind)
+
+
+def promote_all(*values: Any) -> list[Block]:
+    """As `promote`, for any number of operands: the blocks agree first, and the literals then join them."""
+    operands = [plain(value) for value in values]
+    held = [x.dtype for x in operands if type(x) is Block]
+    literals = [literal_type(x) for x in operands if type(x) is not Block]
+    if any(kind.is_ptr() for kind in held):
+        raise KernelError("numbers are needed here, not pointers. Is a tl.load missing?")
+    kinds = [
+        reduce(lambda a, b: computation_type(a, False, b, False, False), group)
+        for group in (held, literals)
+        if group
+    ]
+    kind = computation_type(kinds[0], False, kinds[1], True, False) if len(kinds) == 2 else kinds[0]
+    return [_as_type(operand, kind) for operand in operands]
+
+
+def _as_type(operand: Any, kind: dtype) -> Block:
+    return convert(operand, kind) if type(operand) is Block else scalar(operand, kind)
 
 
 @method("to", "cast")

@@ -13,13 +13,13 @@ from .semantics import (
     block_shape,
     common_shape,
     compile_time,
+    convert,
     method,
     normal_axis,
-    promote,
     to_block,
     view,
 )
-from .types import unwrap
+from .types import int64, unwrap
 
 
 def _spread(items: tuple[Any, ...]) -> Sequence[Any]:
@@ -29,6 +29,11 @@ def _spread(items: tuple[Any, ...]) -> Sequence[Any]:
 
 def reshaped(block: Block, shape: tuple[int, ...]) -> Block:
     return view(block, ("reshape", shape), shape)
+
+
+def stretched(block: Block, shape: tuple[int, ...]) -> Block:
+    raised = reshaped(block, (1,) * (len(shape) - len(block.shape)) + block.shape)
+    return view(raised, ("broadcast", shape), shape)
 
 
 def sliced(block: Block, axis: int, start: int | None, stop: int | None, step: int = 1) -> Block:
@@ -42,7 +47,11 @@ def sliced(block: Block, axis: int, start: int | None, stop: int | None, step: i
 def concatenated(blocks: Sequence[Block], axis: int) -> Block:
     first = blocks[0]
     shape = first.shape[:axis] + (sum(block.shape[axis] for block in blocks),) + first.shape[axis + 1 :]
-    return apply("concat", blocks, first.dtype, shape, axis=axis)
+    if any(block.origin is not first.origin for block in blocks):
+        blocks = [convert(convert(block, int64), block.dtype) for block in blocks]  # as plain addresses
+    result = apply("concat", blocks, first.dtype, shape, axis=axis)
+    result.origin = blocks[0].origin
+    return result
 
 
 @method("__getitem__")
@@ -94,15 +103,13 @@ def broadcast_to(input: Any, *shape: Any, **named: Any) -> Block:
         raise KernelError(
             f"a block of shape {format_shape(block.shape)} does not broadcast to {format_shape(sizes)}."
         )
-    return view(
-        reshaped(block, (1,) * (len(sizes) - len(block.shape)) + block.shape), ("broadcast", sizes), sizes
-    )
+    return stretched(block, sizes)
 
 
 def broadcast(input: Any, other: Any) -> tuple[Block, Block]:
     a, b = to_block(input), to_block(other)
     shape = common_shape(a.shape, b.shape)
-    return broadcast_to(a, shape), broadcast_to(b, shape)
+    return stretched(a, shape), stretched(b, shape)
 
 
 @method()
@@ -129,7 +136,12 @@ method("T")(property(trans))  # type: ignore[type-var]
 
 def join(a: Any, b: Any) -> Block:
     """Side by side along a new last axis."""
-    pair = broadcast(*promote(to_block(a), to_block(b)))
+    pair = broadcast(a, b)
+    if pair[0].dtype != pair[1].dtype:
+        raise KernelError(
+            f"blocks that are joined must have one type, not {pair[0].dtype} and {pair[1].dtype}."
+        )
+    block_shape((*pair[0].shape, 2))
     return concatenated([reshaped(block, (*block.shape, 1)) for block in pair], len(pair[0].shape))
 
 
@@ -144,3 +156,36 @@ def split(a: Block) -> tuple[Block, Block]:
 def interleave(a: Any, b: Any) -> Block:
     joined = join(a, b)
     return reshaped(joined, (*joined.shape[:-2], math.prod(joined.shape[-2:])))
+
+
+def cat(input: Any, other: Any, can_reorder: bool = False, dim: Any = 0) -> Block:
+    """One after the other along `dim`. The order is kept even with `can_reorder`."""
+    a, b = to_block(input), to_block(other)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        raise KernelError(f"tl.cat needs blocks of one type and shape, not {a!r} and {b!r}.")
+    axis = normal_axis(dim, len(a.shape))
+    block_shape((*a.shape, 2))
+    return concatenated((a, b), axis)
+
+
+@method()
+def flip(x: Block, dim: Any = None) -> Block:
+    return sliced(x, normal_axis(-1 if unwrap(dim) is None else dim, len(x.shape)), None, None, -1)
+
+
+@method()
+def squeeze(x: Block, dim: Any) -> Block:
+    axis = normal_axis(dim, len(x.shape))
+    if x.shape[axis] != 1:
+        raise KernelError(f"tl.squeeze needs an axis of size 1, not axis {axis} of {format_shape(x.shape)}.")
+    return reshaped(x, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@method()
+def unsqueeze(x: Block, dim: Any) -> Block:
+    return expand_dims(x, dim)
+
+
+@method()
+def item(input: Block) -> Block:
+    return reshape(input, ())

@@ -1,6 +1,7 @@
 """The types of the kernel language, with the names and attributes that Triton gives them."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sim_engine import dtypes
 from sim_engine.dtypes import DType, as_dtype
+from sim_engine.errors import KernelError
 
 if TYPE_CHECKING:
     Dynamic = Any  # a base for classes whose operators are attached at run time
@@ -50,10 +52,10 @@ class dtype:
         return self.rank < 2
 
     def is_int_signed(self) -> bool:
-        return self.element.kind == "i"
+        return self.rank == 1 and self.element.kind == "i"
 
     def is_int_unsigned(self) -> bool:
-        return self.element.kind in "ub"
+        return self.rank < 2 and self.element.kind in "ub"
 
     def is_bool(self) -> bool:
         return self.rank == 0
@@ -103,9 +105,6 @@ class pointer_type(dtype):
     def is_ptr(self) -> bool:
         return True
 
-    def is_int_signed(self) -> bool:
-        return False
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, pointer_type) and other.element_ty == self.element_ty
 
@@ -124,11 +123,18 @@ class block_type:
     def scalar(self) -> dtype:
         return self.element_ty
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     def is_block(self) -> bool:
         return True
 
-    def is_ptr(self) -> bool:
-        return False
+    def __getattr__(self, name: str) -> Callable[[], bool]:
+        """A block type is none of the scalar types."""
+        if name.startswith("is_"):
+            return lambda: False
+        raise AttributeError(f"a block type has no attribute '{name}'. Use .dtype for its elements' type")
 
 
 int1 = dtype("int1", dtypes.BOOL)
@@ -139,6 +145,24 @@ bfloat16 = dtype("bf16", dtypes.BF16)
 float8e4nv = dtype("fp8e4nv", dtypes.F8E4M3)
 float8e5 = dtype("fp8e5", dtypes.F8E5M2)
 
+
+class _Unmodelled(dtype):
+    """A type that kernels may name and compare with, but that no value can have."""
+
+    def __init__(self, name: str, mantissa_bits: int, exponent_bias: int) -> None:
+        self.name, self.fp_mantissa_width, self.exponent_bias = name, mantissa_bits, exponent_bias
+        self.itemsize, self.primitive_bitwidth, self.rank = 1, 8, 2
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "element":
+            raise KernelError(f"the type {self.name} is not supported. Use tl.float8e4nv or tl.float8e5.")
+        return super().__getattr__(name)
+
+
+float8e4b8, float8e4b15 = _Unmodelled("fp8e4b8", 3, 8), _Unmodelled("fp8e4b15", 3, 15)
+float8e5b16 = _Unmodelled("fp8e5b16", 2, 16)
+
+_UNMODELLED = {found.name: found for found in (float8e4b8, float8e4b15, float8e5b16)}
 _BY_ELEMENT = {found.element: found for found in list(globals().values()) if type(found) is dtype}
 
 
@@ -153,7 +177,17 @@ def to_type(spelling: Any) -> dtype:
         return spelling.element_ty
     if hasattr(spelling, "element_ty") and spelling.is_ptr():
         return pointer_type(spelling.element_ty)
-    return _BY_ELEMENT[as_dtype(spelling)]
+    return _UNMODELLED.get(getattr(spelling, "name", "")) or _BY_ELEMENT[as_dtype(spelling)]
+
+
+def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
+    if bitwidth not in (1, 8, 16, 32, 64):
+        raise KernelError(f"there is no integer type of {bitwidth} bits.")
+    return int1 if bitwidth == 1 else to_type(f"{'i' if signed else 'u'}{unwrap(bitwidth)}")
+
+
+class const:
+    """Marks a pointer parameter as one that the kernel only reads. It is not enforced."""
 
 
 class constexpr(Dynamic):
@@ -183,8 +217,16 @@ class constexpr(Dynamic):
     def __neg__(self) -> Any:
         return -self.value
 
+    def __invert__(self) -> Any:
+        return ~self.value
+
     def __getitem__(self, index: Any) -> Any:
         return self.value[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "value":
+            raise AttributeError(f"a constexpr has no attribute '{name}'")
+        return getattr(self.value, name)
 
 
 def _forward(name: str) -> None:

@@ -1,0 +1,22 @@
+"""Names that exist, so that a library imports and its other branches run, but fail when reached."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sim_engine.errors import KernelError
+
+
+def refused(name: str, advice: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise KernelError(f"{name} is not supported. {advice}")
+
+    refuse.__name__ = name.rpartition(".")[2]
+    return refuse
+
+
+inline_asm_elementwise = refused(
+    "tl.inline_asm_elementwise", "A simulated chip runs no GPU assembly: write it with tl functions."
+)
+extern_elementwise = refused(
+    "tl.extern_elementwise", "A simulated chip links no GPU library: use tl.extra.libdevice."
+)
