@@ -40,7 +40,8 @@ class DeadlockError(KernelError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
     known = sorted(choices)
-    near = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.6)
+    by_lower_case = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.6)
     if near:
-        return f"Did you mean '{near[0]}'?"
+        return f"Did you mean '{by_lower_case[near[0]]}'?"
     return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -63,17 +63,17 @@ def traffic(access: Access, count: int, granule_bytes: int) -> tuple[Array, Arra
     item = access.dtype.itemsize
     gap = max(granule_bytes // item - 1, 0)
     if access.is_strided:
-        useful, length, runs = _window_traffic(access.strides, [b - a for a, b in access.extents()], gap)
+        useful, length, runs = window_traffic(access.strides, [b - a for a, b in access.extents()], gap)
         return np.atleast_1d(useful * item), np.atleast_1d(length * runs * item), np.atleast_1d(runs)
     totals = np.zeros((3, count), np.int64)
     for box in access.boxes(count):
-        useful, length, runs = _window_traffic(box.strides, list(box.sizes), gap)
+        useful, length, runs = window_traffic(box.strides, list(box.sizes), gap)
         windows, covered, joined = _listed_traffic(box, int(length), gap)
         totals[:, box.rows] = np.minimum(windows * useful, covered * runs), covered * runs, joined * runs
     return totals[0] * item, totals[1] * item, totals[2]
 
 
-def _window_traffic(strides: tuple[int, ...], sizes: list[Any], gap: int) -> tuple[Any, Any, Any]:
+def window_traffic(strides: tuple[int, ...], sizes: list[Any], gap: int) -> tuple[Any, Any, Any]:
     """Elements, run length and runs of strided windows whose sizes are ints or columns."""
     useful: Any = 1
     length: Any = 1

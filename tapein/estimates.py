@@ -13,7 +13,7 @@ from hw_models.hbm import Dram
 from hw_models.matrix_unit import MatrixUnit
 from hw_models.noc import Network, network_of
 from sim_engine.dtypes import F32, as_dtype
-from sim_engine.runs import _window_traffic
+from sim_engine.runs import window_traffic
 from sim_engine.units import PS_PER_NS
 
 __all__ = ["Costs", "TransferCost"]
@@ -61,7 +61,7 @@ class Costs:
         """A load or store of a block that is not empty. `strides` count elements."""
         chip = self.chip
         gap = max(chip.hbm.request_bytes // itemsize - 1, 0)
-        _, length, runs = _window_traffic(strides, list(shape), gap)
+        _, length, runs = window_traffic(strides, list(shape), gap)
         run_bytes = np.asarray(length * itemsize)
         nbytes = run_bytes * runs
         hops, own_share, shared_share = _link_load(network_of(chip), is_write)

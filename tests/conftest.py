@@ -1,0 +1,26 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from tapein.cli.main import main
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tapein_command(capsys, monkeypatch):
+    """Runs `tapein ARGS` in this process. An exception that would be a traceback fails the test."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["tapein", *map(str, args)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Outcome(stopped.value.code or 0, *capsys.readouterr())
+
+    return run
