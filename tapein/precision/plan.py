@@ -69,10 +69,9 @@ def _fits(pattern: str, name: str) -> bool:
 def unworkable(dtypes: Mapping[str, str]) -> str | None:
     """Why a step cannot have these dtypes, of which some may be missing."""
     for earlier, later in (("input", "math"), ("math", "accumulator"), ("input", "accumulator")):
-        if earlier in dtypes and later in dtypes:
-            if as_dtype(dtypes[earlier]).is_float and not as_dtype(dtypes[later]).is_float:
-                return (
-                    f"{later} = {dtypes[later]} cannot hold the fractions of {earlier} = {dtypes[earlier]}. "
-                    f"Make {later} a float dtype, or {earlier} an integer one."
-                )
+        if as_dtype(dtypes.get(earlier, "i32")).is_float and not as_dtype(dtypes.get(later, "f32")).is_float:
+            return (
+                f"{later} = {dtypes[later]} cannot hold the fractions of {earlier} = {dtypes[earlier]}. "
+                f"Make {later} a float dtype, or {earlier} an integer one."
+            )
     return None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sim_engine.statistics import Statistics, combine
 from sim_engine.units import format_bytes, format_ns, format_rate, format_shape, plural
 
+from .decisions import decision_rows, format_precision_table
 from .tables import format_table
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def format_verdict(result: "BenchResult") -> str:
         rows += [("verified", text) for text in _verification(result)]
     else:
         headline = f"{title}: nothing was launched"
+    rows += decision_rows(about)
     if about.get("assumed"):
         rows.append(
             ("assumed", f"values of {', '.join(about['assumed'])} were given for timing, not computed")
@@ -58,6 +60,8 @@ def format_verdict(result: "BenchResult") -> str:
             lines.append(f"and {len(result.findings) - _MOST_FINDINGS} more; --json lists them all")
     if result.launches:
         lines += ["", format_launches(result.launches)]
+    if steps := format_precision_table(about):
+        lines += ["", steps]
     return "\n".join(lines)
 
 

@@ -63,9 +63,9 @@ class RuleSelector:
         # A file that is named after no table stands in wherever its key and its values make sense.
         known = [rule.value for rule in own.rules_of(key)] if choices is None else list(choices)
         for table in self._anonymous:
-            if key in table.rules and not Path(own.file).with_name(table.name + SUFFIX).exists():
-                if all(rule.value in known for rule in table.rules[key]):
-                    return table
+            fits = key in table.rules and all(rule.value in known for rule in table.rules[key])
+            if fits and not Path(own.file).with_name(table.name + SUFFIX).exists():
+                return table
         return None
 
     def unused_files(self) -> list[str]:

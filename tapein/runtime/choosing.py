@@ -1,32 +1,26 @@
 """`dev.choose`: runs the first of an operator's configs that fits the chip or, when tuning, the fastest."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from sim_engine.errors import DoesNotFitError, InputError, KernelError, LimitError
-from sim_engine.op_log import Launch
 from sim_engine.progress import report_progress
 from sim_engine.units import PS_PER_NS
+
+from .tentative import Output, Tentative
 
 MOST_TRIALS = 12
 """Configs that fit and are timed, for one choice."""
 
 Config = TypeVar("Config")
-Output = TypeVar("Output")
-
-
-class Tentative(Protocol):
-    def trial(self) -> AbstractContextManager[list[Launch]]: ...
-
-    def attempt(self, work: Callable[[], Output]) -> Output | DoesNotFitError: ...
 
 
 class Chooser:
-    def __init__(self, device: Tentative) -> None:
-        self.device = device
+    def __init__(self, tentative: Tentative) -> None:
+        self.tentative = tentative
         self.tuned: dict[object, dict[str, Any]] = {}  # for the result: each different search
         self._searches: dict[object, tuple[int, dict[str, Any]]] = {}
+        tentative.restore_on_undo(self, ("tuned",))
 
     def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output], tune: bool) -> Output:
         configs = list(candidates)
@@ -35,7 +29,7 @@ class Chooser:
         if tune and len(configs) > 1:
             configs.insert(0, configs.pop(self._fastest(configs, launch)))
         for config in configs[:-1]:
-            outcome = self.device.attempt(lambda: launch(config))  # noqa: B023
+            outcome = self.tentative.attempt(lambda: launch(config))  # noqa: B023
             if not isinstance(outcome, DoesNotFitError):
                 return outcome
         return launch(configs[-1])
@@ -46,7 +40,7 @@ class Chooser:
         search: object = None
         for at, config in enumerate(configs):
             try:
-                with self.device.trial() as launches:
+                with self.tentative.trial() as launches:
                     launch(config)
             except DoesNotFitError:
                 continue

@@ -1,10 +1,9 @@
 """A simulated chip with its memory: where tensors are made, kernels run and results are expected."""
 
-import contextlib
-import copy
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
 from dataclasses import replace
 from types import TracebackType
@@ -17,8 +16,8 @@ from hw_models.chip_file import DEFAULT_CHIP, ChipLike, load_chip
 from hw_models.machine import TIMING_MODEL_VERSION, ChipMachine
 from sim_engine.data_executor import check_tolerances
 from sim_engine.dtypes import DType, as_dtype
-from sim_engine.engine import Checkpoint, Engine
-from sim_engine.errors import DoesNotFitError, InputError
+from sim_engine.engine import Engine
+from sim_engine.errors import InputError
 from sim_engine.hazards import written_buffers
 from sim_engine.op_log import Expectation, Launch
 from sim_engine.program import TracedKernel
@@ -28,11 +27,13 @@ from sim_engine.tensors import Buffer, TensorView, contiguous_strides
 from ..precision import PlanLike, PrecisionResolver
 from ..rules import RuleSelector, RulesLike
 from ..tracing.launch import trace_launch
-from .choosing import Chooser, Config, Output
+from ..triton_support import takeover
+from .choosing import Chooser, Config
 from .host_arrays import HostArrays, is_host_array
 from .result import BenchResult, make_result
 from .seeded import Uniform, default_range
 from .tensor import Tensor
+from .tentative import Output, Tentative
 
 Shape = int | Sequence[int]
 Trace = Callable[[dict[str, TensorView]], TracedKernel]
@@ -87,22 +88,26 @@ class Device:
         self.precision = PrecisionResolver(precision, self._writer_of)
         self.rules = RuleSelector(rules)
         self.tune = tune
-        self._chooser = Chooser(self)
+        self.tentative = Tentative(self)
+        self._chooser = Chooser(self.tentative)
         self._tensor_count = 0
         self._writers: dict[Buffer, str] = {}  # the kernel that last wrote each
-        self._in_trial = False
-        self._in_attempt = False
         self._deferred: list[Callable[[], None]] = []
         self._tokens: list[Token[Device | None]] = []
+        self.tentative.restore_on_undo(self, ("_tensor_count", "_writers", "_deferred"))
+        self.tentative.restore_on_undo(self.precision, ("steps",))
+        self.tentative.restore_on_undo(self.rules, ("fired",))
 
     def __enter__(self) -> Self:
         self._tokens.append(current_device.set(self))
+        takeover.begin()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         current_device.reset(self._tokens.pop())
+        takeover.end()
 
     def __repr__(self) -> str:
         return f"Device('{self.chip.name}', verify_data={self.verify_data})"
@@ -179,7 +184,7 @@ class Device:
         check_tolerances(rtol, atol)
         stated = None if precision is None else as_dtype(precision)
         view = self._view_of(tensor, "dev.expect")
-        if not self.verify_data or self._in_trial:
+        if not self.verify_data or self.tentative.in_trial:
             return
 
         def compare() -> None:
@@ -225,59 +230,9 @@ class Device:
         """
         return self._chooser.choose(candidates, launch, self.tune)
 
-    @contextlib.contextmanager
-    def trial(self) -> Iterator[list[Launch]]:
-        """Time what the block launches, and then forget it. The list gets the launches when the block ends."""
-        self._catch_up(force=True)
-        undo, launches = self._undoer(self.engine.checkpoint()), []
-        outer = self._in_trial, self.host_arrays
-        self._in_trial, self.host_arrays = True, HostArrays(self.engine, True, False)
-        try:
-            yield launches
-        finally:
-            self._in_trial, self.host_arrays = outer
-            launches += undo()
-
-    def attempt(self, work: Callable[[], Output]) -> Output | DoesNotFitError:
-        """Do `work`. If some of it does not fit the chip, undo all of it and return the error."""
-        self._catch_up()
-        checkpoint, mirrors = self.engine.checkpoint(), dict(self.host_arrays.mirrors)
-        undo, outer, self._in_attempt = self._undoer(checkpoint), self._in_attempt, True
-        try:
-            return work()
-        except DoesNotFitError as error:
-            if self.engine.can_roll_back(checkpoint) and mirrors == self.host_arrays.mirrors:
-                undo()
-            elif any(isinstance(x, Launch) for x in self.engine.op_log.entries[checkpoint.entry_count :]):
-                raise  # a kernel has changed data, so no other config can start afresh
-            return error
-        finally:
-            self._in_attempt = outer
-            self._catch_up()
-
-    def _undoer(self, checkpoint: Checkpoint) -> Callable[[], list[Launch]]:
-        places = [
-            *((self, name) for name in ("_tensor_count", "_writers", "_deferred")),
-            (self.precision, "steps"),
-            (self.rules, "fired"),
-            (self._chooser, "tuned"),
-        ]
-        saved = [copy.copy(getattr(holder, name)) for holder, name in places]
-        about = {key: copy.copy(value) for key, value in self.about.items()}
-
-        def undo() -> list[Launch]:
-            for (holder, name), value in zip(places, saved):
-                setattr(holder, name, value)
-            self.about.clear()
-            self.about |= about
-            return self.engine.roll_back(checkpoint)
-
-        return undo
-
-    def _catch_up(self, force: bool = False) -> None:
-        """Bring data up to date when verifying. Phase 2 cannot be undone, so an attempt puts it off unless forced."""
-        if self.verify_data and not self._in_trial and (force or not self._in_attempt):
-            self.engine.replay()
+    def trial(self) -> AbstractContextManager[list[Launch]]:
+        """Time what a `with` block launches, and then forget it. The list gets the launches when the block ends."""
+        return self.tentative.trial()
 
     def _writer_of(self, tensor: Any) -> str | None:
         return self._writers.get(tensor.layout.buffer) if isinstance(tensor, Tensor) else None
@@ -314,7 +269,7 @@ class Device:
             views |= self.host_arrays.bind(arrays)
             if arrays and not self.host_arrays.timing_only:
                 self.engine.replay()
-            self._catch_up()
+            self.tentative.catch_up()
             began = time.perf_counter()
             kernel = trace(views)
             self.engine.phase1_s += time.perf_counter() - began
@@ -328,7 +283,7 @@ class Device:
             self._writers |= dict.fromkeys(written, kernel.name)
             return launch.time_ns
         finally:
-            if arrays or (self.verify_data and not self._in_attempt):
+            if arrays or (self.verify_data and not self.tentative.in_attempt):
                 self.host_arrays.finish(written)
 
     def trace(self, name: str, grid: tuple[int, ...], body: Callable[[], object]) -> TracedKernel:
@@ -340,13 +295,13 @@ class Device:
     def contents(self, buffer: Buffer) -> Array | None:
         if buffer not in self.engine.buffers:
             raise InputError(f"tensor '{buffer.name}' has been freed.")
-        self._catch_up(force=self.engine.is_placeholder(buffer))
+        self.tentative.catch_up(needed=self.engine.is_placeholder(buffer))
         return self.engine.known_bytes(buffer)
 
     def steering_bytes(self, buffer: Buffer) -> Array | None:
         assumed = self.engine.assumed_bytes(buffer)
         if self.engine.is_placeholder(buffer) or (assumed is not None and self.engine.has_pending(buffer)):
-            self._catch_up(force=True)
+            self.tentative.catch_up(needed=True)
         replayed = not self.engine.has_pending(buffer)
         if assumed is None or replayed:
             return self.engine.known_bytes(buffer)
