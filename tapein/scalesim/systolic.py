@@ -25,6 +25,8 @@ MOST_HOST_STEPS = 1 << 22
 _LEAST_BLOCK = 16
 _TRACING_STEPS = 100  # tracing a trip of the loop costs the host about as much as timing this many
 
+_Lanes = tuple[tl.tensor, tl.tensor]
+
 AXES = {"os": "mnk", "ws": "knm", "is": "kmn"}
 """For each dataflow, the dimension that lies along the rows, the one along the columns, and the streamed one."""
 
@@ -48,9 +50,7 @@ def chip_for(config: Config) -> Chip:
 
 
 @jit
-def _lanes(
-    tile: tl.tensor, size: int, SPAN: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _lanes(tile: tl.tensor, size: int, SPAN: tl.constexpr, BLOCK: tl.constexpr) -> _Lanes:
     """A tile's indices along one axis, and which are in use: `SPAN` of `BLOCK`, fewer at the edge."""
     lane = tl.arange(0, BLOCK).to(tl.int64)
     index = tl.cast(tile, tl.int64) * SPAN + lane
@@ -58,10 +58,14 @@ def _lanes(
 
 
 @jit
-def _cells(
-    matrix: tl.tensor, width: int, rows: tuple[tl.tensor, tl.tensor], cols: tuple[tl.tensor, tl.tensor]
-) -> tuple[tl.tensor, tl.tensor]:
+def _cells(matrix: tl.tensor, width: int, rows: _Lanes, cols: _Lanes) -> tuple[tl.tensor, tl.tensor]:
     return matrix + rows[0][:, None] * width + cols[0][None, :], rows[1][:, None] & cols[1][None, :]
+
+
+@jit
+def _load(matrix: tl.tensor, width: int, rows: _Lanes, cols: _Lanes) -> tl.tensor:
+    pointers, mask = _cells(matrix, width, rows, cols)
+    return tl.load(pointers, mask, other=0)
 
 
 @jit
@@ -87,7 +91,7 @@ def systolic_product(
         total = tl.zeros((ROW_BLOCK, COL_BLOCK), tl.int32)
         for step in range(tl.cdiv(k, STREAM_BLOCK)):
             ks = _lanes(step, k, STREAM_BLOCK, STREAM_BLOCK)
-            total = tl.dot(tl.load(*_cells(a, k, ms, ks), 0), tl.load(*_cells(b, n, ks, ns), 0), total)
+            total = tl.dot(_load(a, k, ms, ks), _load(b, n, ks, ns), total)
         pointers, mask = _cells(c, n, ms, ns)
         tl.store(pointers, total, mask)
     elif DATAFLOW == "ws":
@@ -95,21 +99,21 @@ def systolic_product(
             _lanes(tl.program_id(0), k, ROW_SPAN, ROW_BLOCK),
             _lanes(tl.program_id(1), n, COL_SPAN, COL_BLOCK),
         )
-        weights = tl.load(*_cells(b, n, ks, ns), 0)
+        weights = _load(b, n, ks, ns)
         for step in range(tl.cdiv(m, STREAM_BLOCK)):
             ms = _lanes(step, m, STREAM_BLOCK, STREAM_BLOCK)
             pointers, mask = _cells(c, n, ms, ns)
-            tl.atomic_add(pointers, tl.dot(tl.load(*_cells(a, k, ms, ks), 0), weights), mask)
+            tl.atomic_add(pointers, tl.dot(_load(a, k, ms, ks), weights), mask)
     else:
         ks, ms = (
             _lanes(tl.program_id(0), k, ROW_SPAN, ROW_BLOCK),
             _lanes(tl.program_id(1), m, COL_SPAN, COL_BLOCK),
         )
-        inputs = tl.load(*_cells(a, k, ms, ks), 0)
+        inputs = _load(a, k, ms, ks)
         for step in range(tl.cdiv(n, STREAM_BLOCK)):
             ns = _lanes(step, n, STREAM_BLOCK, STREAM_BLOCK)
             pointers, mask = _cells(c, n, ms, ns)
-            tl.atomic_add(pointers, tl.dot(inputs, tl.load(*_cells(b, n, ks, ns), 0)), mask)
+            tl.atomic_add(pointers, tl.dot(inputs, _load(b, n, ks, ns)), mask)
 
 
 class _Cut(NamedTuple):

@@ -30,6 +30,7 @@ _COLUMNS = {
 _RATIO = re.compile(r"([0-9]{1,9})\s*:\s*([0-9]{1,9})")
 _REMARKS = {
     "title": "rows that hold only a name are skipped as titles",
+    "total": "the last row is skipped, as it holds the sums of the others",
     "sparsity": "sparsity ratios are not modelled, so these layers are timed as dense",
     "batch": "batch sizes are not modelled, so these layers are timed for one input",
     "extra": "cells after the last known column are ignored",
@@ -60,28 +61,32 @@ def read_topology(path: StrPath, kind: str | None = None) -> Topology:
 
 
 def _split_rows(path: StrPath) -> list[_Row]:
-    numbered = enumerate(read_text(path, "SCALE-Sim topology", _MOST_BYTES).split("\n"), 1)
-    lines = [(number, line) for number, line in numbered if not line.lstrip().startswith(("#", "sep="))]
+    raw = read_text(path, "SCALE-Sim topology", _MOST_BYTES).split("\n")
+    lines = ["\n" if line.lstrip().startswith(("#", "sep=")) else f"{line}\n" for line in raw]
     # Whichever separator lies before the most numbers; the comma if they tie.
-    sample = "\n".join(line for _, line in lines[:200])
+    sample = "".join(lines)[:20_000]
     separator = max(",;\t|", key=lambda mark: len(re.findall(f'[{mark}][ "]*[0-9]', sample)))
-    rows = []
-    for number, line in lines:
-        try:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-        except csv.Error as error:
-            raise InputError(
-                f"{path}:{number}: {error}. A topology has one short row for each layer."
-            ) from None
-        comment = next((i for i, cell in enumerate(cells) if i and cell.startswith("#")), len(cells))
-        del cells[comment:]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append(_Row(number, cells))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for record in reader:
+            cells = [" ".join(cell.split()) for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows.append(_Row(line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}:{line}: {error}. A topology has one short row for each layer.") from None
     return rows
+
+
+def _is_total(row: _Row, above: list[_Row]) -> bool:
+    """Whether a spreadsheet's row of sums has come along."""
+    if len(above) < 2 or len(row.cells) < 2 or squeezed(row.cells[0]) not in ("total", "totals", "sum"):
+        return False
+    *parts, whole = (digits_of("".join(other.cells[1:2])[:30]) or "0" for other in (*above, row))
+    return sum(map(int, parts)) == int(whole)
 
 
 def _column_key(name: str) -> str:
@@ -118,10 +123,12 @@ class _TopologyFile:
         header: list[str] = []
         body: list[_Row] = []
         for row in rows:
-            is_text = not _count_numbers(row.cells[1:])
-            if is_text and len(row.cells) > 3 and not (header or body):
+            is_preamble = not (header or body or _count_numbers(row.cells[1:]))
+            # One cell with several numbers is a layer with the wrong separator, and must not be skipped.
+            is_name = len(row.cells) == 1 and _count_numbers(re.split(r"[\s,;|]+", row.cells[0])) < 3
+            if is_preamble and len(row.cells) > 3:
                 header = row.cells
-            elif (len(row.cells) == 1 and _count_numbers(re.split(r"[\s,;|]+", row.cells[0])) < 3) or (is_text and not (header or body)):
+            elif is_name or (is_preamble and len(row.cells) > 1):
                 self._remark("title", row)
             elif list(map(squeezed, row.cells)) != list(map(squeezed, header)):  # joined files repeat it
                 body.append(row)
@@ -130,6 +137,8 @@ class _TopologyFile:
                 f"{self.path} has no layers. Give a header, then rows such as 'conv1, 56, 56, 3, 3, 64, 64, 1,' "
                 "or, for name, M, N and K, 'fc1, 128, 768, 768,'."
             )
+        if _is_total(body[-1], body[:-1]):
+            self._remark("total", body.pop())
         if not header:
             self._remark("headerless", body[0])
         return header, body
@@ -201,7 +210,7 @@ class _TopologyFile:
     def _read_extra_cells(self, row: _Row, where: str, stride: int) -> int:
         """Note whatever follows the sizes, and return the stride across."""
         for place, cell in enumerate(row.cells):
-            if not cell or place == self.name_at or place in self.places:
+            if not cell or cell.startswith("#") or place == self.name_at or place in self.places:
                 continue
             column = squeezed("".join(self.header[place : place + 1]))
             after_stride = self.kind == "conv" and place == self.places[-1] + 1

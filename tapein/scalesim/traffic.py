@@ -93,7 +93,8 @@ def _fetches(words: int, sram_kib: int | None, last_read_cycle: int, config: Con
     set_words = words if sram_kib is None else sram_kib * 1024 // _SETS_PER_SRAM
     first_words = min(cdiv(words, set_words), _SETS_PER_SRAM // 2) * set_words
     start = -cdiv(first_words, config.bandwidth or _CALC_PREFETCH_WORDS_PER_CYCLE)
-    return Stream(start, last_read_cycle * max(words - first_words, 0) // words - 1, words)
+    before_last_buffer = (words - 1) // first_words * first_words
+    return Stream(start, last_read_cycle * before_last_buffer // words - 1, words)
 
 
 def _write_backs(words: int, active: float, last_cycle: int, config: Config) -> Stream:
