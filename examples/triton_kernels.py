@@ -67,7 +67,7 @@ def matmul(a, b, bm=64, bn=64, bk=32):
 
 @triton.jit
 def attention_kernel(
-    Q, K, V, O, seq, scale, D: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, CAUSAL: tl.constexpr
+    Q, K, V, Out, seq, scale, D: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, CAUSAL: tl.constexpr
 ):
     head = tl.program_id(1) * seq * D
     qi = tl.program_id(0) * BQ + tl.arange(0, BQ)

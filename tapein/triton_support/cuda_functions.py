@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,8 @@ from ..runtime.device import current_device
 from . import audience, gpu
 from .cuda_tensors import CUDA
 from .patches import Patches
+
+_CUDA_VERSION = "12.8"
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -81,6 +84,13 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
 }
 
 
+class _VersionModule(ModuleType):
+    """Libraries tell NVIDIA from AMD by `torch.version.cuda`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return _CUDA_VERSION if name == "cuda" and _is_told() else super().__getattribute__(name)
+
+
 def _is_told() -> bool:
     """Whether the caller of a diverted function is in the audience."""
     return audience.includes(sys._getframe(2))
@@ -110,6 +120,8 @@ def take_over(patches: Patches) -> None:
         for name, answer in told.items():
             patches.divert(accelerator, name, answer, _is_told)
     _take_autocast(divert)
+    patches.callback(setattr, torch.version, "__class__", type(torch.version))
+    torch.version.__class__ = _VersionModule
 
 
 def _take_autocast(divert: Callable[..., None]) -> None:
