@@ -150,7 +150,7 @@ def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, 
         max(a.shape[-1], right.packing),
         operand(a, step.math),
         right,
-        Operand(epilogue.out.itemsize, epilogue.out.strides[-2:]),  # type: ignore[arg-type]
+        Operand(epilogue.out.itemsize, epilogue.out.strides[-2:]),
         step.math,
         step.accumulator,
         math.prod(batch),

@@ -20,14 +20,14 @@ _MOST_SIDE, _MOST_DEPTH = 2048, 4096
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _CANDIDATES = 8
 # Each doubling of the loop's steps must gain this share of the time, since steps cost host time.
-_STEP_TAX = 0.004
+_STEP_TAX = 0.01
 
 
 class Operand(NamedTuple):
     """A matrix in memory, and what the kernel does to each block of it before the dot."""
 
     itemsize: int
-    strides: tuple[int, int]  # of rows and columns
+    strides: tuple[int, ...]  # of rows and columns
     vector_ops: float = 0
     temporary_bytes: float = 0  # for each element, beside the loaded block
     packing: int = 1  # rows that share an element
@@ -40,6 +40,7 @@ class Finish(NamedTuple):
     special_ops: int = 0
     temporary_bytes: int = 0  # for each element, beside the sum
     loaded_bytes: int = 0
+    sliced: bool = True  # whether the kernel can finish a tile in parts
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class _Candidates:
         temporary = product.finish.temporary_bytes
         whole = bm * bn * (product.b_count * self.sum_bytes + temporary)
         is_crowded = whole * (2 if temporary > self.sum_bytes else 1) > working_bytes(self.chip)
-        self.parts = np.where(is_crowded & (temporary > 0), np.minimum(bm, 4), 1)
+        self.parts = np.where(is_crowded & (temporary > 0 and product.finish.sliced), np.minimum(bm, 4), 1)
 
     def take(self, rows: Any) -> "_Candidates":
         return _Candidates(self.costs, self.product, self.bm[rows], self.bn[rows], self.bk[rows])
@@ -204,7 +205,8 @@ class _Loop:
 
     def __init__(self, blocks: _Candidates, splits: Any, steps: Any) -> None:
         self.blocks, self.splits, self.steps = blocks, splits, steps
-        self.costs, self.chip, self.product = costs, chip, product = blocks.costs, blocks.chip, blocks.product
+        self.costs, self.chip, self.product = blocks.costs, blocks.chip, blocks.product
+        costs, product = self.costs, self.product
         m, n = np.minimum(blocks.bm, product.m), np.minimum(blocks.bn, product.n)
         k = _ceil(product.k * product.taps, steps * splits)  # the mean, since the last step is cut short
         k = np.where(steps * splits * blocks.bk > 1.1 * product.k * product.taps, k, blocks.bk)

@@ -1,0 +1,137 @@
+"""The `conv2d` and `grouped_pointwise_conv2d` benches."""
+
+from typing import Annotated
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from pydantic import Field
+
+import tapein
+from tapein import Device, DTypeName, InputError, Size, Tensor
+
+from .. import conv
+from ..gemm import WIDENED
+from .gemm import epilogue_golden, expect_sums
+
+
+@tapein.bench
+def conv2d(
+    dev: Device,
+    batch: Size = 8,
+    channels: Size = 128,
+    height: Size = 28,
+    width: Size = 28,
+    out_channels: Size = 128,
+    kernel: Size = 3,
+    kernel_width: Size | None = None,
+    stride: Size = 1,
+    padding: Annotated[int, Field(ge=0)] | None = None,
+    dilation: Size = 1,
+    groups: Size = 1,
+    dtype: DTypeName | None = None,
+    bias: bool = False,
+    activation: str | None = None,
+    residual: bool = False,
+    channels_last: bool = True,
+    block_m: Size | None = None,
+    block_n: Size | None = None,
+    block_k: Size | None = None,
+) -> None:
+    """A 2D convolution; by default a 3x3 layer of ResNet, in bf16.
+
+    The window is `kernel` square, unless `kernel_width` is given. Padding is half the window, unless given.
+    """
+    dtype = dev.precision.input_dtype("conv2d", dtype, "bf16")
+    window = kernel, kernel_width or kernel
+    pads = tuple(dilation * (size // 2) if padding is None else padding for size in window)
+    x = _images(dev, (batch, channels, height, width), dtype, channels_last, "x")
+    weight = _images(dev, (out_channels, _share(channels, groups), *window), dtype, channels_last, "weight")
+    size = conv.Window(window, (stride,) * 2, (pads[0],) * 2 + (pads[1],) * 2, (dilation,) * 2).output_size(
+        height, width
+    )
+    added_dtype = WIDENED.get(dtype, dtype)
+    offsets = dev.random(out_channels, added_dtype, name="bias") if bias else None
+    skip = None
+    if residual and min(size) > 0:
+        skip = _images(dev, (batch, out_channels, *size), added_dtype, channels_last, "residual")
+    y = conv.conv2d(
+        x,
+        weight,
+        offsets,
+        stride=stride,
+        padding=pads,
+        dilation=dilation,
+        groups=groups,
+        activation=activation,
+        residual=skip,
+        block_m=block_m,
+        block_n=block_n,
+        block_k=block_k,
+    )
+
+    def golden() -> np.ndarray:
+        sums = conv2d_golden(x.numpy(), weight.numpy(), stride, pads, dilation)
+        return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, skip, y)
+
+    expect_sums(dev, y, golden, weight.size // out_channels)
+
+
+@tapein.bench
+def grouped_pointwise_conv2d(
+    dev: Device,
+    batch: Size = 1,
+    channels: Size = 1536,
+    height: Size = 32,
+    width: Size = 32,
+    out_channels: Size | None = None,
+    groups: Size = 48,
+    dtype: DTypeName | None = None,
+    bias: bool = False,
+    activation: str | None = None,
+    channels_last: bool = True,
+) -> None:
+    """A 1x1 convolution within each group of channels; by default 48 groups of 32, in bf16."""
+    dtype, filters = (
+        dev.precision.input_dtype("grouped_pointwise_conv2d", dtype, "bf16"),
+        out_channels or channels,
+    )
+    x = _images(dev, (batch, channels, height, width), dtype, channels_last, "x")
+    weight = dev.random((filters, _share(channels, groups)), dtype, name="weight")
+    offsets = dev.random(filters, WIDENED.get(dtype, dtype), name="bias") if bias else None
+    y = conv.grouped_pointwise_conv2d(x, weight, offsets, groups=groups, activation=activation)
+
+    def golden() -> np.ndarray:
+        sums = conv2d_golden(x.numpy(), weight.numpy()[:, :, None, None], 1, (0, 0), 1)
+        return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, None, y)
+
+    expect_sums(dev, y, golden, weight.shape[1])
+
+
+def conv2d_golden(
+    x: np.ndarray, weight: np.ndarray, stride: int, padding: tuple[int, ...], dilation: int
+) -> np.ndarray:
+    """Every window of the padded image, times the filters of its group."""
+    (images, channels, _, _), (filters, share, rows, cols) = x.shape, weight.shape
+    wide = x.dtype if x.dtype.kind == "f" else np.float64
+    padded = np.pad(x.astype(wide), [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
+    reach = dilation * (rows - 1) + 1, dilation * (cols - 1) + 1
+    windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::stride, ::stride, ::dilation, ::dilation]
+    size, groups = windows.shape[2:4], channels // share
+    matrices = weight.astype(wide).reshape(groups, filters // groups, -1)
+    sums = [
+        matrices @ image.transpose(0, 3, 4, 1, 2).reshape(groups, share * rows * cols, -1)
+        for image in windows
+    ]
+    return np.stack(sums).reshape(images, filters, *size)
+
+
+def _share(channels: int, groups: int) -> int:
+    if channels % groups:
+        raise InputError(f"groups = {groups} does not divide channels = {channels}. Change one of them.")
+    return channels // groups
+
+
+def _images(dev: Device, shape: tuple[int, ...], dtype: str, channels_last: bool, name: str) -> Tensor:
+    if channels_last:
+        return dev.random((shape[0], *shape[2:], shape[1]), dtype, name=name).permute(0, 3, 1, 2)
+    return dev.random(shape, dtype, name=name)

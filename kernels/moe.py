@@ -1,0 +1,207 @@
+"""A mixture of experts: top-k routing, then a gated MLP for each expert on the tokens that chose it."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tapein import InputError, Tensor, as_dtype, cdiv, next_power_of_2
+
+from .activations import check_activation
+from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
+from .gemm_epilogue import Epilogue, output_tensor
+from .gemm_tiles import Finish, Operand, Product, Tiles, Wishes, rank_tiles
+from .moe_kernels import moe_expert_kernel, moe_route_kernel, moe_sort_kernel
+from .tiling import stream_block
+
+
+class Routing(NamedTuple):
+    """Where the tokens go. Choices and shares are [top_k, tokens], the best choice first."""
+
+    logits: Tensor
+    choices: Tensor
+    shares: Tensor
+    queues: Tensor
+    counts: Tensor
+
+
+def moe(
+    x: Tensor,
+    router: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    top_k: int = 2,
+    activation: str | None = "silu",
+    renormalize: bool = True,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    assumed_choices: ArrayLike | None = None,
+    name: str | None = None,
+    precision: dict[str, Any] | None = None,
+) -> Tensor:
+    """Each row of x[tokens, dim] goes through the `top_k` experts that softmax(x @ router[dim, experts]) favours.
+
+    An expert is (activation(x @ gate[e]) * (x @ up[e])) @ down[e]. Its result is weighted by its
+    probability, which `renormalize` scales so that the chosen ones add up to 1, as in Mixtral.
+    Timing alone has no values to route by, and takes `assumed_choices`[tokens, top_k], or seeded ones.
+    """
+    step = resolve_step("moe", x, out, name, precision)
+    routing = route(x, router, top_k, step, renormalize, assumed_choices)
+    out = run_experts(x, routing, gate, up, down, step, activation, residual, out, name)
+    for tensor in routing:
+        x.device.free(tensor)
+    return out
+
+
+def route(
+    x: Tensor,
+    router: Tensor,
+    top_k: int,
+    step: Any,
+    renormalize: bool = True,
+    assumed: ArrayLike | None = None,
+) -> Routing:
+    """The first half of `moe`. `step` has its dtypes."""
+    if x.ndim != 2 or router.ndim != 2 or router.shape[0] != x.shape[1] or not x.size:
+        raise InputError(
+            f"moe needs x[tokens, dim] and router[dim, experts], not {x.shape} and {router.shape}."
+        )
+    if not as_dtype(step.math).is_float:
+        raise InputError(f"moe computes in floats, not in {step.math}. Set another math dtype.")
+    dev, tokens, experts = x.device, x.shape[0], router.shape[1]
+    if not 1 <= top_k <= experts:
+        raise InputError(f"moe: top_k must be from 1 to the number of experts, {experts}, not {top_k}.")
+    routing = logits, choices, shares, queues, counts = Routing(
+        dev.empty((tokens, experts), "f32", "logits"),
+        dev.empty((top_k, tokens), "i32", "choices"),
+        dev.empty((top_k, tokens), "f32", "shares"),
+        dev.empty((experts, tokens), "i32", "queues"),
+        dev.empty(experts, "i32", "counts"),
+    )
+    multiply(x, router, Epilogue(logits), step, Wishes(split_k=None))
+    block_e = next_power_of_2(experts)
+    block_t = max(stream_block(dev.chip, tokens * block_e, 16) // block_e, 1)
+    moe_route_kernel[(cdiv(tokens, block_t),)](
+        logits, choices, shares, tokens, experts, top_k, renormalize, block_t, block_e
+    )
+    picks = None if dev.verify_data else _assumed_picks(dev.seed, choices.shape, experts, assumed)
+    if picks is not None:
+        dev.assume(choices, picks)
+    block = min(
+        stream_block(dev.chip, choices.size * 4 * dev.chip.pe.count, 12), next_power_of_2(choices.size)
+    )
+    moe_sort_kernel[(experts,)](choices, queues, counts, choices.size, tokens, block)
+    if picks is not None:
+        _assume_sorted(routing, picks.ravel())
+    return routing
+
+
+def _assumed_picks(seed: int, shape: tuple[int, ...], experts: int, given: ArrayLike | None) -> np.ndarray:
+    top_k, tokens = shape
+    if given is None:
+        return np.argsort(np.random.default_rng(seed).random((tokens, experts)), axis=1)[:, :top_k].T
+    picks = np.asarray(given)
+    is_valid = (
+        picks.shape == (tokens, top_k)
+        and picks.dtype.kind in "iu"
+        and 0 <= picks.min() <= picks.max() < experts
+    )
+    if not is_valid or not np.diff(np.sort(picks, axis=1), axis=1).all():
+        raise InputError(
+            f"moe: assumed_choices must give each of {tokens} tokens {top_k} different experts from 0 to {experts - 1}."
+        )
+    return picks.T
+
+
+def _assume_sorted(routing: Routing, picks: np.ndarray) -> None:
+    """What `moe_sort_kernel` would have written."""
+    counts, order = np.bincount(picks, minlength=routing.counts.size), np.argsort(picks, kind="stable")
+    queues = np.zeros(routing.queues.shape, np.int32)
+    queues[np.arange(queues.shape[1]) < counts[:, None]] = order
+    routing.queues.device.assume(routing.queues, queues)
+    routing.queues.device.assume(routing.counts, counts)
+
+
+def run_experts(
+    x: Tensor,
+    routing: Routing,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    step: Any,
+    activation: str | None = "silu",
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The second half of `moe`."""
+    check_activation(activation)
+    dev, (top_k, tokens), experts, dim = x.device, routing.choices.shape, routing.counts.size, x.shape[1]
+    width = up.shape[-1]
+    if not width or (gate.shape, up.shape, down.shape) != ((experts, dim, width),) * 2 + (
+        (experts, width, dim),
+    ):
+        raise InputError(
+            f"moe needs gate and up of shape [{experts}, {dim}, hidden] and down of shape [{experts}, hidden, {dim}], "
+            f"not {gate.shape}, {up.shape} and {down.shape}."
+        )
+    out = output_tensor("moe", out, x, x.shape, step.output, name or "y")
+    epilogue = Epilogue(out, residual=residual).checked("moe")
+    # Products of 8-bit values would overflow 8 bits, so the hidden layer is held like the output.
+    hidden = dev.empty((top_k * tokens, width), step.input if x.itemsize > 1 else step.output, "hidden")
+    results = dev.empty((top_k * tokens, dim), step.accumulator, "results")
+    _multiply_by_expert(x, up, gate, hidden, routing, step, activation)
+    _multiply_by_expert(hidden, down, None, results, routing, step, None)
+    sum_partials(results.reshape(top_k, 1, tokens, dim), epilogue.viewed(lambda tensor: tensor[None]))
+    dev.free(hidden)
+    dev.free(results)
+    return out
+
+
+def _multiply_by_expert(
+    x: Tensor,
+    w: Tensor,
+    gate: Tensor | None,
+    out: Tensor,
+    routing: Routing,
+    step: Any,
+    activation: str | None,
+) -> None:
+    (experts, k, n), (top_k, tokens) = w.shape, routing.choices.shape
+    pairs = top_k * tokens
+    # Tiles cannot depend on the routing, which the host does not know. They suit a random one.
+    busy = min(math.ceil(experts * (1 - (1 - top_k / experts) ** tokens)), pairs)
+    typical = min(math.ceil(pairs / busy + math.sqrt(pairs / busy - 1)), tokens)
+    c = Operand(out.itemsize, out.strides)
+    product = Product(
+        typical, n, k, operand(x, step.math), operand(w, step.math), c, step.math, step.accumulator, busy
+    )
+    if gate is None:
+        product = replace(product, finish=Finish(1, 0, out.itemsize % 4, sliced=False))
+    else:
+        product = replace(product, finish=Finish(5, 2, 8, sliced=False), b_count=2)
+
+    def launch(tiles: Tiles) -> None:
+        used = min(experts, pairs)
+        most_row_tiles = min(used + (pairs - used) // tiles.block_m, experts * cdiv(tokens, tiles.block_m))
+        moe_expert_kernel[(most_row_tiles * cdiv(n, tiles.block_n),)](
+            *(x, w, gate, routing.shares, out, routing.queues, routing.counts),
+            *(
+                x.strides,
+                w.strides,
+                None if gate is None else gate.strides,
+                tokens,
+                experts,
+                n,
+                k,
+                activation,
+            ),
+            *(KERNEL_TYPES[step.math], KERNEL_TYPES[step.accumulator], next_power_of_2(experts), *tiles[:3]),
+            num_stages=tiles.num_stages,
+        )
+
+    x.device.choose(rank_tiles(x.device.chip, product), launch)
