@@ -6,7 +6,7 @@ A key's description is the comment that `tapein chips` prints. The defaults make
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 FORMAT_VERSION = 1
 MOST_PES = 4096
@@ -18,12 +18,23 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _within(least: float, most: float) -> AfterValidator:
+    """Limits of a whole type. As a validator, so that they leave a key's own `ge` and `le` in force."""
+
+    def check(value: float) -> float:
+        if not least <= value <= most:
+            raise ValueError(f"should be between {least:g} and {most:g}")
+        return value
+
+    return AfterValidator(check)
+
+
 _Number = BeforeValidator(_not_a_flag)
 _Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Count = Annotated[int, Field(gt=0, le=1 << 30), _Number]
-Whole = Annotated[int, Field(ge=0, le=1 << 30), _Number]
-Rate = Annotated[float, Field(gt=0, ge=1e-6, le=1e12), _Number]
-Amount = Annotated[float, Field(ge=0, le=1e9), _Number]
+Count = Annotated[int, Field(gt=0), _Number, _within(1, 1 << 30)]
+Whole = Annotated[int, Field(ge=0), _Number, _within(0, 1 << 30)]
+Rate = Annotated[float, Field(gt=0), _Number, _within(1e-6, 1e12)]
+Amount = Annotated[float, Field(ge=0), _Number, _within(0, 1e9)]
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
@@ -118,6 +129,10 @@ class Hbm(Section):
     )
     interleave_bytes: Count = _key(2048, "consecutive bytes that lie in one row of one channel", le=1 << 20)
     banks: Count = _key(16, "banks of each channel", le=256)
+    queue_requests: Count = _key(
+        32, "requests that wait at a channel for room in their bank's queue", le=4096
+    )
+    bank_queue_requests: Count = _key(8, "requests in the queue of each bank", le=4096)
     activate_ns: Amount = _key(1.875, "least time between row openings in a channel (tFAW / 4)")
     row_cycle_ns: Amount = _key(48, "least time between row openings in a bank (tRC)")
     read_row_ns: Amount = _key(31, "time to open and close a row around reads")

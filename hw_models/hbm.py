@@ -1,5 +1,6 @@
 """DRAM: how long a transfer occupies each channel and bank. All of it is computed outside the event loop."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ from .chip import Hbm
 # Patterns remembered by the address where they begin.
 _MOST_REMEMBERED = 1 << 16
 
+_Visit = tuple[float, int, int]  # when its last request leaves the queue, its requests, and its bank
+
 
 @dataclass(frozen=True, eq=False)
 class Spread:
@@ -23,6 +26,9 @@ class Spread:
     visits: Array  # row openings per channel
     banks: Array  # those that are touched
     bank_ns: Array
+    # With the DRAM to itself, and no refresh:
+    issue_ns: float  # until its last request has found room in a queue
+    alone_ns: float  # until its last data has moved
 
 
 class Dram:
@@ -114,4 +120,45 @@ class Dram:
             np.bincount(channel, minlength=spec.channels),
             banks,
             np.bincount(bank_of, visit_ns, len(banks)),
+            *self._in_order(visited.tolist(), requests.astype(np.int64).tolist(), visit_ns.tolist()),
         )
+
+    def _in_order(self, rows: list[int], requests: list[int], visit_ns: list[float]) -> tuple[float, float]:
+        """A transfer's `issue_ns` and `alone_ns`, from its visits to rows.
+
+        Requests are offered in order of address, so one that meets a full channel holds up all behind it,
+        even those for idle channels.
+        """
+        spec, request_ns = self.spec, self.request_ns
+        bus, opening = [0.0] * spec.channels, [0.0] * spec.channels
+        bank_free: dict[int, float] = {}
+        queues: dict[int, deque[_Visit]] = {}
+        # A request keeps its place while its row opens, which is about half of opening and closing.
+        open_ns = spec.read_row_ns / 2
+        now = last = 0.0
+        for row, count, busy_ns in zip(rows, requests, visit_ns):
+            channel, bank = row % spec.channels, row % (spec.channels * spec.banks)
+            opens = max(now, bank_free.get(bank, 0.0), opening[channel])
+            opening[channel] = max(opening[channel], now) + spec.activate_ns
+            bank_free[bank] = opens + busy_ns
+            bus[channel] = max(bus[channel], now) + count * request_ns
+            end = max(bus[channel], opens + count * request_ns)
+            last = max(last, end)
+            queue = queues.setdefault(channel, deque())
+            queue.append((end + open_ns, count, bank))
+            while len(queue) > 1 and queue[0][0] <= now:
+                queue.popleft()
+            now = max(now, self._has_room_at(queue))
+        return min(now, last), last
+
+    def _has_room_at(self, queue: deque[_Visit]) -> float:
+        """When enough has left a channel for all of its newest visit to be queued."""
+        spare = self.spec.queue_requests
+        bank_room: dict[int, int] = {}
+        for leaves, count, bank in reversed(queue):
+            room = bank_room.get(bank, self.spec.bank_queue_requests)
+            bank_room[bank] = max(room - count, 0)
+            spare -= max(count - room, 0)
+            if spare < 0:
+                return leaves - (count + spare) * self.request_ns
+        return 0.0
