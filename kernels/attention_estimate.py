@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     stages: int = 1
     programs_per_pe: int = 1
     splits: int = 1
+    lookahead: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Estimate:
     job: Job
     blocks: Blocks
 
-    def room_for(self, stages: int, splits: int = 1) -> int:
+    def room_for(self, stages: int, splits: int = 1, lookahead: bool = True) -> int:
         """How many programs fit on a PE."""
         chip, job, (bq, bkv, bd, bv) = self.costs.chip, self.job, self.blocks
         q_item, kv_item, math_item = (as_dtype(name).itemsize for name in (job.input, job.kv, job.math))
@@ -45,7 +46,7 @@ class Estimate:
         key_stages, stages = min(stages, tiles * pieces), min(stages, tiles)
         queries = bq * bd * q_item * (key_stages if pieces > 1 else 1)
         staged = bkv * (bd * key_stages + bv * stages) * kv_item
-        scores = bq * bkv * (4 * min(tiles, 2) + math_item + job.masked * stages)
+        scores = bq * bkv * (4 * min(tiles, 1 + lookahead) + math_item + job.masked * stages)
         values = bq * bv * 4 + max(scores, bq * bv * q_item) + 48 * (bq + bkv) + 512
         values += bq * bv * 2 * (job.accumulator != "f32")
         if job.input != job.math or job.scale_is_exact:
@@ -113,7 +114,7 @@ class Estimate:
         dma, pieces = tile.own_ns, cdiv(self.job.head_dim, self.blocks.d)
         # A buffer is held from the request for a tile until its dot ends.
         refill = (pieces * tile.latency_ns + (dma + matrix) / 2) / tiling.stages
-        period = _overlapped(max(matrix, vector, dma), refill)
+        period = _overlapped(max(matrix, vector, dma, (matrix + vector) * (not tiling.lookahead)), refill)
         waits = chip.pe.dispatch_cycles / chip.clock_ghz + once.latency_ns * (4 if self.job.page_size else 2)
         fixed = waits + finish + once.own_ns + matrix + vector + dma - period
 

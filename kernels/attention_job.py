@@ -31,6 +31,7 @@ class Job:
     masked: bool = False
     page_size: int | None = None
     pack: int = 1  # query heads that share a block
+    lookahead: bool = True  # whether a tile's scores are computed during the softmax of the tile before
     split_keys: int | None = None  # keys for each program, if a row's keys are split among several
 
     @property

@@ -136,8 +136,8 @@ def attend(
                 next_score = tl.dot(query, key.to(JOB.kv_read).to(JOB.math).T)
             else:
                 next_score = wide_scores(q_at, q.col, rows.live, k_tile, k.col, live, d, JOB)
-            # The softmax runs one tile behind the scores, so the two units work at the same time.
-            if tiles:
+            # With the softmax one tile behind the scores, the two units work at the same time.
+            if JOB.lookahead and tiles:
                 state = absorb(state, score, value, tiles, GAIN)
             value = tl.load(v_tile, mask=live & e_live, other=0).to(JOB.kv_read).to(JOB.math)
             score = next_score
@@ -149,7 +149,9 @@ def attend(
                 at = row_pointers(mask, rows) + col.T * mask.col
                 score = tl.where(tl.load(at, mask=rows.live & live.T, other=0), HIDDEN, score)
             tiles += 1
-    if tiles:
+            if not JOB.lookahead:
+                state = absorb(state, score, value, tiles, GAIN)
+    if JOB.lookahead and tiles:
         state = absorb(state, score, value, tiles, GAIN)
     return state
 

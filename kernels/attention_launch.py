@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tapein import InputError, Kernel, Tensor, as_dtype, cdiv
+from tapein import Device, InputError, Kernel, Tensor, as_dtype, cdiv
 from tapein.estimates import Costs
 from tapein.precision import StepPrecision
 
 from .attention_estimate import Tiling
 from .attention_job import Job
 from .attention_kernel import Strided, attention_merge_kernel
-from .attention_tiles import merge_blocks, section_packs, tilings
+from .attention_tiles import STYLES, merge_blocks, section_packs, tilings
 
 RULES = Path(__file__).parent / "rules" / "attention.rules.json"
 VARIANTS = ("plain", "packed", "split")
@@ -128,10 +128,7 @@ def launch_attention(
             raise InputError(f"{name} must be a power of two, not {side}.")
     if not out.size:
         return
-    context = {"seq_q": job.seq_q, "group": job.group, "keys_per_query": job.seq_kv // job.seq_q}
-    variant = dev.rules.select(RULES, "variant", context)
-    if variant not in VARIANTS:
-        raise InputError(f"{RULES.name}: the variant must be one of {', '.join(VARIANTS)}, not {variant!r}.")
+    style, variant = _select(dev, job)
     job = replace(job, pack=1 if variant == "plain" else job.group)
 
     def launch(tiling: Tiling) -> None:
@@ -139,10 +136,11 @@ def launch_attention(
         grid = job.packs * cdiv(job.rows, blocks.q), splits, cdiv(job.val_dim, blocks.v)
         tiles = section_packs(dev.chip, job), *blocks
         options = {"num_stages": tiling.stages, "programs_per_pe": tiling.programs_per_pe}
+        tiled = replace(job, lookahead=tiling.lookahead)
         if splits == 1:
-            kernel[grid](*operands, strided(out), None, job, *tiles, **options)
+            kernel[grid](*operands, strided(out), None, tiled, *tiles, **options)
             return
-        split_job = replace(job, split_keys=cdiv(job.most_tiles(blocks.q, blocks.kv), splits) * blocks.kv)
+        split_job = replace(tiled, split_keys=cdiv(job.most_tiles(blocks.q, blocks.kv), splits) * blocks.kv)
         partial = dev.empty((*out.shape[:3], splits * job.val_dim), "f32", "partial")
         lse = dev.empty((*out.shape[:3], splits), "f32", "lse")
         try:
@@ -153,7 +151,21 @@ def launch_attention(
             dev.free(lse)
 
     sized = replace(job, seq_kv=max(job.seq_kv, 1))
-    dev.choose(tilings(Costs(dev.chip), sized, variant == "split", block_q, block_kv), launch)
+    dev.choose(tilings(Costs(dev.chip), sized, style, variant == "split", block_q, block_kv), launch)
+
+
+def _select(dev: Device, job: Job) -> tuple[str, str]:
+    """The style of tiles and the variant, from the rule table."""
+    context = {
+        **{key: getattr(job, key) for key in ("batch", "heads", "group", "seq_q", "seq_kv", "head_dim")},
+        "keys_per_query": job.seq_kv // job.seq_q,
+        "dtype": job.math,
+        "paged": job.page_size is not None,
+        "register_kib": dev.chip.pe.register_kib,
+        "tcm_kib": dev.chip.pe.tcm_kib,
+    }
+    style = dev.rules.select(RULES, "tiles", context, choices=STYLES)
+    return style, dev.rules.select(RULES, "variant", context | {"tiles": style}, choices=VARIANTS)
 
 
 def _merge(partial: Tensor, lse: Tensor, out: Tensor, job: Job) -> None:

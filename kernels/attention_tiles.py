@@ -10,30 +10,48 @@ from tapein.estimates import Costs
 from .attention_estimate import Blocks, Estimate, Tiling
 from .attention_job import Job
 
+STYLES = ("estimate", "flash2", "flash3")
 _LONGEST_SIDE, _WIDEST_HEAD, _MOST_SCORES = 2048, 512, 1 << 19
 _SIDES_TRIED = 5  # from the largest that fits, down
 _MOST_SPLITS = 128
 _LEADING = 12
-# Halving a tile doubles the ops that the host must simulate, so it has to gain at least this much.
-_GAIN_PER_HALVING = 0.01
+# Doubling a tile halves the ops that the host must simulate, which counts as this much time saved.
+_GAIN_PER_DOUBLING = 0.02
 
 
 @lru_cache(maxsize=256)
 def tilings(
-    costs: Costs, job: Job, may_split: bool, block_q: int | None, block_kv: int | None
+    costs: Costs, job: Job, style: str, may_split: bool, block_q: int | None, block_kv: int | None
 ) -> list[Tiling]:
-    """The best few by estimate, then ever smaller ones to fall back on. Blocks that are given are kept."""
+    """The style's own choice, the best few by estimate, then ever smaller ones to fall back on.
+
+    Blocks that are given are kept.
+    """
     ranked = []
     for estimate in _fitting_blocks(costs, job, block_q, block_kv):
-        host_cost = 1 - _GAIN_PER_HALVING * (estimate.blocks.q * estimate.blocks.kv).bit_length()
-        for splits in _split_counts(estimate) if may_split else (1,):
-            options = [
-                (estimate.time_ns(tiling) * host_cost, tiling) for tiling in _schedules(estimate, splits)
-            ]
-            ranked += sorted(options)[:1]
+        host_cost = (1 - _GAIN_PER_DOUBLING) ** (estimate.blocks.q * estimate.blocks.kv).bit_length()
+        for splits in _split_counts(estimate, may_split):
+            ranked += sorted((estimate.time_ns(x) * host_cost, x) for x in _schedules(estimate, splits))[:1]
     best = [tiling for _, tiling in sorted(ranked)[:_LEADING]]
     start = best[0].blocks if best else Blocks(block_q or 1, block_kv or 1, *next(_head_blocks(job)))
-    return [*best, *_fallbacks(start, block_q, block_kv)]
+    styled = [] if style == "estimate" else _as_library(costs, job, style, may_split, block_q, block_kv)
+    return list(dict.fromkeys([*styled, *best, *_fallbacks(start, block_q, block_kv)]))
+
+
+def _as_library(
+    costs: Costs, job: Job, style: str, may_split: bool, block_q: int | None, block_kv: int | None
+) -> list[Tiling]:
+    """What FlashAttention 2 or 3 does with a paged cache, if it fits. Its tiles do not shrink with the job."""
+    block_d, block_v = next(_head_blocks(job))
+    if style == "flash2":
+        rows, keys, stages, programs_per_pe, lookahead = 64, 256 if block_d <= 64 else 128, 1, 2, False
+    else:
+        rows, keys, stages, programs_per_pe, lookahead = 64 if job.rows <= 64 else 128, 128, 2, 1, True
+    estimate = Estimate(costs, job, Blocks(block_q or rows, block_kv or keys, block_d, block_v))
+    counts = _split_counts(estimate, may_split)
+    options = [Tiling(estimate.blocks, stages, programs_per_pe, splits, lookahead) for splits in counts]
+    best = min(options, key=estimate.time_ns)
+    return [best] if estimate.room_for(stages, best.splits, lookahead) else []
 
 
 def _halvings(size: int, most: int) -> list[int]:
@@ -67,10 +85,10 @@ def _fitting_blocks(costs: Costs, job: Job, block_q: int | None, block_kv: int |
             return
 
 
-def _split_counts(estimate: Estimate) -> list[int]:
+def _split_counts(estimate: Estimate, may_split: bool) -> list[int]:
     """Those that fill the PEs once, twice or four times, with no empty split."""
     tiles, pes = max(estimate.tiles), estimate.costs.chip.pe.count
-    most = min(tiles, _MOST_SPLITS, max(_working_bytes(estimate.costs.chip) // 256, 1))
+    most = min(tiles, _MOST_SPLITS if may_split else 1, max(_working_bytes(estimate.costs.chip) // 256, 1))
     wanted = {max(min(waves * pes // estimate.programs, most), 1) for waves in (0, 1, 2, 4)}
     return sorted({cdiv(tiles, cdiv(tiles, splits)) for splits in wanted})
 
