@@ -94,6 +94,8 @@ def _performance(statistics: Statistics) -> list[tuple[str, str]]:
 
 def _verification(result: "BenchResult") -> list[str]:
     if result.verified is None:
+        if result.about.get("script"):
+            return []
         if result.engine.executor.position:
             return ["nothing was compared: values were computed, but dev.expect named none"]
         return ["not checked; add --verify-data"]

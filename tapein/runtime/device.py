@@ -286,7 +286,14 @@ class Device:
             if arrays or (self.verify_data and not self.tentative.in_attempt):
                 self.host_arrays.finish(written)
 
-    def trace(self, name: str, grid: tuple[int, ...], body: Callable[[], object]) -> TracedKernel:
+    def trace(
+        self,
+        name: str,
+        grid: tuple[int, ...],
+        body: Callable[[], object],
+        chips: int | Sequence[int] | None = None,
+        pinned: bool = False,
+    ) -> TracedKernel:
         return trace_launch(name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count)
 
     def is_placeholder(self, buffer: Buffer) -> bool:
@@ -312,9 +319,8 @@ class Device:
 
     def tensor_at(self, address: int, dtype: DType) -> tuple[TensorView, int] | None:
         held = (buffer for buffer in self.engine.buffers if 0 <= address - buffer.address < buffer.nbytes)
-        found = next(((buffer, buffer.address) for buffer in held), None) or self.host_arrays.buffer_at(
-            address
-        )
+        # The host's arrays come first: its heap can lie at addresses as low as the device's.
+        found = self.host_arrays.buffer_at(address) or next(((x, x.address) for x in held), None)
         if found is None:
             return None
         buffer, start = found

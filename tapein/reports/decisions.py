@@ -1,0 +1,82 @@
+"""The part of a verdict that says what was decided for a run: dtypes, selection rules and tuned configs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sim_engine.units import format_ns, plural
+
+from ..documents import shown
+from ..precision.plan import STAGES
+from .tables import format_table
+
+_MOST_ROWS = 12
+_MOST_STEPS = 30
+
+Steps = dict[tuple[str, tuple[str, ...]], list[str]]
+
+
+def decision_rows(about: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labels and texts."""
+    rows = [("precision", text) for text in _precision_lines(about.get("precision") or {})]
+    rows += _capped("rule", [_rule_line(fired) for fired in about.get("rules", ())])
+    if about.get("tuning") is not None:
+        lines = [_tuning_line(search) for search in about["tuning"]]
+        rows += _capped("tuned", lines or ["nothing: no operator had more than one config to choose from"])
+    return rows
+
+
+def format_precision_table(about: Mapping[str, Any]) -> str:
+    """A row for each kind of step, if a plan was given and there are several."""
+    precision = about.get("precision") or {}
+    steps = _alike_steps(precision)
+    if len(steps) < 2 or not precision["plan"]:
+        return ""
+    count = max(sum(map(bool, cells)) for _, cells in steps)
+    rows = [[kernel, *cells[:count], _names(names)] for (kernel, cells), names in steps.items()]
+    more = len(rows) - _MOST_STEPS
+    table = format_table(["operator", *STAGES[:count], "steps"], rows[:_MOST_STEPS])
+    return table + f"\nand {more} more; --json lists them all" * (more > 0)
+
+
+def _capped(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    more = len(lines) - _MOST_ROWS
+    return [(label, x) for x in lines[:_MOST_ROWS] + [f"and {more} more; --json lists them all"] * (more > 0)]
+
+
+def _alike_steps(precision: Mapping[str, Any]) -> Steps:
+    """The names of the steps, by their kernel and their stages' dtypes and sources."""
+    alike: Steps = {}
+    for step in precision.get("steps", ()):
+        cells = tuple(f"{step[x]['dtype']} ({step[x]['source']})" if x in step else "" for x in STAGES)
+        alike.setdefault((step["kernel"], cells), []).extend(filter(None, [step["step"]]))
+    return alike
+
+
+def _names(names: list[str]) -> str:
+    return ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _precision_lines(precision: Mapping[str, Any]) -> list[str]:
+    steps, plan = _alike_steps(precision), precision.get("plan")
+    if len(steps) == 1:
+        stages = [f"{stage} {cell}" for stage, cell in zip(STAGES, next(iter(steps))[1]) if cell]
+        lines = [",\n".join(filter(None, (", ".join(stages[:4]), ", ".join(stages[4:]))))]
+    elif steps:
+        lines = [f"by {plan}, in the table below" if plan else "no plan; --json has each step's dtypes"]
+    else:
+        return []
+    return lines + [f"not used from {plan}: {_names(precision['unused'])}"] * bool(precision["unused"])
+
+
+def _rule_line(fired: Mapping[str, Any]) -> str:
+    value = fired["value"] if isinstance(fired["value"], str) else shown(fired["value"])
+    name = f" ({fired['name']})" if fired["name"] else ""
+    match = shown(fired["match"]) if fired["match"] else "the fallback"
+    return f"{fired['key']} = {value}, by {fired['file']} rule {fired['rule']}{name}: {match}"
+
+
+def _tuning_line(search: Mapping[str, Any]) -> str:
+    start = f"{', '.join(search['kernels'])}, {plural(search['trials'], 'trial')}"
+    if search["best_ns"] == search["default_ns"]:
+        return f"{start}: the default is the fastest"
+    return f"{start}: {format_ns(search['default_ns'])} to {format_ns(search['best_ns'])} with {search['config']}"
