@@ -1,0 +1,162 @@
+"""How operators that reduce along the last axis divide their rows. A rule table picks among three variants.
+
+- `one_pass` holds whole rows, as a list of chunks so that little is padding, and reads them once.
+- `streamed` loops over a row twice: for its statistics, then for the result.
+- `split` shares each row among programs. One launch stores the statistics of each span, and the next merges them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tapein
+import tapein.language as tl
+from tapein import Chip, cdiv, next_power_of_2
+
+from .steps import Step
+from .streaming import (
+    MOST_LANES,
+    RULES,
+    Arithmetic,
+    Block,
+    Work,
+    ranked_blocks,
+    room_bytes,
+    tile_count,
+    tile_transfer,
+)
+from .strided import Strided, lanes, tile_index
+
+VARIANTS = ("one_pass", "streamed", "split")
+_MOST_CHUNKS = 32  # of a row that is held whole
+_MOST_TRIPS = 16  # tiles of rows for which one program keeps its weights
+_STATISTICS_BYTES = 32  # room for each row's running values
+_STATISTICS = Arithmetic(8, 1)  # ops on those, for each chunk
+
+
+class RowPlan(NamedTuple):
+    variant: str
+    grid: tuple[int, int]  # groups of rows, and spans of each row
+    block: Block  # rows along each leading axis, then the columns of a chunk
+    trips: int  # one_pass: tiles of rows in each program. Otherwise: chunks in each span
+
+    @property
+    def merge(self) -> int:
+        """How many spans' statistics are merged at a time."""
+        return min(next_power_of_2(self.grid[1]), max(self.block[-1] // 4, 2))
+
+
+@tapein.jit
+def row_index(number: tl.tensor, shape: tuple[int, ...], BLOCK: tl.constexpr) -> list[tl.tensor]:
+    """The leading indices of the `number`th tile of rows."""
+    return tile_index(number, (*shape[:-1], 1), (*BLOCK[:-1], 1))[:-1]
+
+
+@tapein.jit
+def chunk_index(rows: list[tl.tensor], start: tl.tensor, BLOCK: tl.constexpr) -> list[tl.tensor]:
+    return [*rows, tl.cast(start, tl.int64) + lanes(BLOCK[-1], len(rows), len(BLOCK))]
+
+
+@tapein.jit
+def span_of(cols: int, CHUNKS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first column of this program's span, and the one after its last."""
+    first = tl.program_id(1).to(tl.int64) * (CHUNKS * BLOCK[-1])
+    return first, tl.minimum(first + CHUNKS * BLOCK[-1], cols)
+
+
+@tapein.jit
+def padded(chunk: tl.tensor, width: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
+    """With FILL past the first `width` columns. Only a row's last chunk can have any, and pays for it."""
+    if width < chunk.shape[-1]:
+        chunk = tl.where(tl.arange(0, chunk.shape[-1]) < tl.cast(width, tl.int32), chunk, FILL)
+    return chunk
+
+
+def statistics_scratch(step: Step, shape: tuple[int, ...], plan: RowPlan, count: int) -> list[Strided]:
+    """`count` tensors with a number for each span of each row, or none if rows are not split."""
+    dtype, sizes = "f64" if step.math == "f64" else "f32", (*shape[:-1], plan.grid[1])
+    return [Strided.of(step.device.empty(sizes, dtype, "partial")) for _ in range(count) if sizes[-1] > 1]
+
+
+def free_scratch(step: Step, partials: list[Strided]) -> None:
+    for partial in partials:
+        step.device.free(partial.pointer)
+
+
+class RowJob(NamedTuple):
+    """What the estimate needs to know of an operator."""
+
+    chip: Chip
+    shape: tuple[int, ...]
+    inputs: Sequence[Strided]
+    outputs: Sequence[Strided]
+    weights: Sequence[Strided]  # the same for every row
+    arithmetic: Arithmetic
+
+    def one_pass(self, block: Block) -> tuple[RowPlan, Work]:
+        chip, rows, width = self.chip, math.prod(block[:-1]), block[-1]
+        tiles, chunks = tile_count(self.shape[:-1], block), cdiv(self.shape[-1], width)
+        # Keeping the weights for several tiles pays, as long as every PE still has many programs.
+        spare = tiles // (chip.pe.count * 2 * chip.pe.max_programs)
+        trips = max(1, min(_MOST_TRIPS // rows, spare)) if self.weights else 1
+        transfers = [tile_transfer(chip, x, block, chunks * trips) for x in (*self.inputs, *self.outputs)]
+        transfers += [tile_transfer(chip, x, block, chunks) for x in self.weights]
+        staged = min(chunks * trips, chip.pe.stages) * sum(x.pointer.itemsize for x in self.inputs)
+        held = rows * (width * (4 * chunks + 4 + staged) + _STATISTICS_BYTES)
+        held += width * (chunks + 1) * 4 * len(self.weights)
+        plan = RowPlan("one_pass", (cdiv(tiles, trips), 1), block, trips)
+        return plan, Work(plan.grid[0], transfers, chunks * trips * self._cycles(block), held, trips)
+
+    def looped(self, block: Block, split: bool) -> tuple[RowPlan, Work]:
+        chip, tiles, chunks = self.chip, tile_count(self.shape[:-1], block), cdiv(self.shape[-1], block[-1])
+        # Every program merges all the spans of its rows, so there are no more than will keep the PEs busy,
+        # or than the root of a very long loop.
+        wanted = max(4 * chip.pe.count // tiles, math.isqrt(chunks)) if split else 1
+        trips = cdiv(chunks, wanted)
+        plan = RowPlan("split" if split else "streamed", (tiles, cdiv(chunks, trips)), block, trips)
+        moved = (*self.inputs, *self.outputs, *self.weights, *(self.inputs if self.outputs else ()))
+        transfers = [tile_transfer(chip, x, block, trips) for x in moved]
+        staged = chip.pe.stages * sum(x.pointer.itemsize for x in (*self.inputs, *self.weights))
+        held = math.prod(block[:-1]) * (block[-1] * (12 + staged) + _STATISTICS_BYTES)
+        return plan, Work(math.prod(plan.grid), transfers, trips * self._cycles(block), held, trips)
+
+    def _cycles(self, block: Block) -> float:
+        casts = sum(x.pointer.itemsize < 4 for x in (*self.inputs, *self.outputs))
+        each = Arithmetic(self.arithmetic.simple + casts, self.arithmetic.special)
+        return each.cycles(self.chip, math.prod(block)) + _STATISTICS.cycles(self.chip, math.prod(block[:-1]))
+
+    def one_pass_ranges(self) -> list[tuple[Block, Block]]:
+        """A range of blocks for each width of chunk, narrowest first."""
+        cols, leading = self.shape[-1], self.shape[:-1]
+        narrowest = next_power_of_2(max(cdiv(cols, _MOST_CHUNKS), min(cols, 32)))
+        widths = [narrowest << shift for shift in range((next_power_of_2(cols) // narrowest).bit_length())]
+        fitting = [width for width in widths if width <= MOST_LANES] or widths[:1]
+        return [((1,) * len(leading) + (width,), (*leading, width)) for width in fitting]
+
+    def context(self) -> dict[str, float]:
+        """What the rule table decides by."""
+        chip, least = self.chip, self.one_pass_ranges()[0][0]
+        row_bytes = self.shape[-1] * sum(x.pointer.itemsize for x in (*self.inputs, *self.outputs))
+        row_cycles = row_bytes / chip.dma.bytes_per_cycle + self.arithmetic.cycles(chip, self.shape[-1])
+        return {
+            "rows_held": room_bytes(chip) / self.one_pass(least)[1].held_bytes,
+            "rows_per_pe": math.prod(self.shape[:-1]) / chip.pe.count,
+            "row_launches": row_cycles
+            / chip.clock_ghz
+            / (chip.launch_overhead_ns + 2 * chip.hbm.latency_ns + 1),
+        }
+
+
+def run_rows(step: Step, job: RowJob, launch: Callable[[RowPlan], None]) -> None:
+    """Call `launch` with the best plan of the variant that the rule table picks."""
+    variant = step.device.rules.select(
+        RULES, "row_variant", {"operator": step.operator, **job.context()}, VARIANTS
+    )
+    plans = []
+    if variant == "one_pass" and job.outputs:  # without outputs of its own size, the loop reads a row once
+        blocks = ranked_blocks(job.chip, job.one_pass_ranges(), lambda block: job.one_pass(block)[1])
+        plans = [job.one_pass(block)[0] for block in blocks]
+    # Room is only estimated, so a loop stands by in case no plan that holds whole rows fits.
+    split, ranges = variant == "split", [((1,) * len(job.shape), job.shape)]
+    blocks = ranked_blocks(job.chip, ranges, lambda block: job.looped(block, split)[1])
+    step.device.choose(plans + [job.looped(block, split)[0] for block in blocks], launch)

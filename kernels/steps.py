@@ -1,0 +1,94 @@
+"""What every vector operator does first: check its tensors, resolve its precision and make its output."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tapein
+import tapein.language as tl
+from tapein import InputError, Tensor
+
+Precision = Mapping[str, Any] | None
+
+
+class Step(NamedTuple):
+    operator: str
+    device: tapein.Device
+    math: str
+    accumulator: str
+    output: str
+
+    def output_tensor(self, shape: tuple[int, ...], out: Tensor | None, like: Tensor | None = None) -> Tensor:
+        """`out` if it is given and fits. Otherwise a new dense tensor, with its axes in the order of `like`."""
+        if out is not None:
+            return checked_output(self.operator, "out", out, shape)
+        order = list(range(len(shape)))
+        if like is not None and like.ndim == len(shape) and not like.is_contiguous() and all(like.strides):
+            order.sort(key=lambda axis: -abs(like.strides[axis]))
+        dense = self.device.empty([shape[axis] for axis in order], self.output, "out")
+        return dense.permute([order.index(axis) for axis in range(len(shape))]) if shape else dense
+
+
+def resolve_step(
+    operator: str,
+    producers: Mapping[str, Tensor],
+    others: Mapping[str, Tensor | None],
+    name: str | None,
+    precision: Precision,
+    exact: bool = False,
+) -> Step:
+    """The `producers` set the input dtype, and `others["out"]`, if given, the output's.
+
+    An `exact` operator needs no fractions, so it takes integers too, and computes in their own type.
+    """
+    given = {**producers, **{key: x for key, x in others.items() if x is not None}}
+    for key, tensor in given.items():
+        if not isinstance(tensor, Tensor):
+            raise InputError(
+                f"{operator}: {key} must be a device tensor, not {type(tensor).__name__}. Use dev.tensor()."
+            )
+    device, out, own = next(iter(producers.values())).device, others.get("out"), dict(precision or {})
+    if out is not None:
+        if own.get("output") and tapein.as_dtype(own["output"]).name != out.dtype:
+            raise InputError(f"{operator}: precision asks for {own['output']}, but out is {out.dtype}.")
+        own["output"] = out.dtype
+    step = device.precision.resolve(operator, inputs=tuple(producers.values()), name=name, own=own)
+    dtypes = [tapein.as_dtype(x.dtype) for x in producers.values()]
+    if exact and not any(dtype.is_float for dtype in dtypes):
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize).name
+        return Step(operator, device, widest, widest, step.output)
+    for stage, dtype_name in (("math", step.vector_math), ("output", step.output)):
+        if not (tapein.as_dtype(dtype_name).is_float or (exact and stage == "output")):
+            raise InputError(
+                f"{operator} computes in floats, but its {stage} dtype is {dtype_name}. "
+                f"Give float tensors, or precision={{'{stage}': 'f32'}}."
+            )
+    accumulator = step.accumulator if tapein.as_dtype(step.accumulator).is_float else "f32"
+    return Step(operator, device, step.vector_math, accumulator, step.output)
+
+
+def checked_output(operator: str, key: str, out: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if out.shape != shape:
+        raise InputError(f"{operator}: {key} has the shape {out.shape}, but the result has {shape}.")
+    if out.size and any(size > 1 and not stride for size, stride in zip(out.shape, out.strides)):
+        raise InputError(
+            f"{operator}: {key} is a broadcast view, which cannot be written. Give a full tensor."
+        )
+    return out
+
+
+@tapein.jit
+def widened(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """Rounded to MATH. The vector unit works in f32 or wider, so narrow floats are then held in that."""
+    x = x.to(MATH)
+    return x.to(tl.float32) if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32 else x
+
+
+@tapein.jit
+def accumulated(x: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    """A running sum, as a register of dtype ACC would hold it."""
+    return x.to(ACC).to(x.dtype)
+
+
+@tapein.jit
+def row_sum(x: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    return tl.sum(x.to(ACC), -1, keep_dims=True).to(x.dtype)

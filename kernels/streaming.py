@@ -1,0 +1,171 @@
+"""Choosing blocks for kernels that stream memory through the vector unit, by a quick estimate.
+
+An operator describes the `Work` of one block shape. Blocks grow from the smallest by doubling whichever
+side saves most, and the shapes met on the way are ranked by their estimated time on the chip.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import tapein
+from tapein import Chip, cdiv, next_power_of_2
+
+from .strided import Strided
+
+Block = tuple[int, ...]
+RULES = Path(__file__).parent / "rules" / "streaming.rules.json"
+MOST_LANES = 1 << 18  # of one block; larger ones save nothing, and fill the host's memory in replay
+_PRICE_OF_TWICE_THE_OPS = 0.006  # share of simulated time worth giving up to halve the host's
+
+
+class Transfer(NamedTuple):
+    nbytes: float  # with the gaps inside runs
+    runs: float
+    shared: bool = False  # other programs read the same bytes, so a cache would serve them
+    count: float = 1
+
+
+class Arithmetic(NamedTuple):
+    """Ops of a kernel on each of its blocks. `special` ones are exp and its kin."""
+
+    simple: float
+    special: float = 0
+
+    def cycles(self, chip: Chip, lanes: int) -> float:
+        vector = chip.vector
+        passes = self.simple * cdiv(lanes, vector.lanes) + self.special * cdiv(lanes, vector.special_lanes)
+        return passes + (self.simple + self.special) * vector.startup_cycles
+
+
+class Work(NamedTuple):
+    """A launch: its programs, and what each of them does."""
+
+    programs: int
+    transfers: list[Transfer]
+    vector_cycles: float
+    held_bytes: float
+    trips: int = 1  # rounds of load, compute and store, one after another
+
+
+def room_bytes(chip: Chip) -> int:
+    """Where values that feed no dot are held."""
+    return chip.register_bytes or chip.tcm_bytes
+
+
+def tile_count(shape: Sequence[int], block: Sequence[int]) -> int:
+    return math.prod(map(cdiv, shape, block))
+
+
+def tile_lanes(x: Strided, block: Block) -> int:
+    return math.prod(side for side, size in zip(block, x.shape) if size is not None)
+
+
+def tile_transfer(chip: Chip, x: Strided, block: Sequence[float], count: float = 1) -> Transfer:
+    """The mean tile of `x`. Runs join where less than a memory request lies between them."""
+    item, length, runs = x.pointer.itemsize, 1.0, 1.0
+    axes = [(abs(stride), size, side) for stride, size, side in zip(x.strides, x.shape, block) if size]
+    for stride, size, side in sorted(axes):
+        side = size / math.ceil(size / side)
+        if (stride - length) * item < chip.hbm.request_bytes:
+            length += stride * (side - 1)
+        else:
+            runs *= side
+    return Transfer(length * runs * item, runs, None in x.shape, count)
+
+
+def _busy_ns(chip: Chip, work: Work) -> tuple[float, float, float]:
+    """What one program asks of the memory, of its PE's DMA engine and of its vector unit."""
+    hbm, dma, memory_ns, dma_cycles = chip.hbm, chip.dma, 0.0, 0.0
+    pace = min(dma.bytes_per_cycle, chip.noc.link_bytes_per_cycle)
+    for nbytes, runs, shared, count in work.transfers:
+        dma_cycles += count * (dma.setup_cycles + max(nbytes / pace, runs * dma.cycles_per_run))
+        if shared and chip.cache.size_mib:
+            memory_ns += count * nbytes / chip.cache.bandwidth_gb_s
+        else:
+            requested = runs * math.ceil(nbytes / runs / hbm.request_bytes) * hbm.request_bytes
+            opening_ns = runs * hbm.activate_ns / hbm.channels
+            memory_ns += count * max(requested / hbm.sustained_bytes_per_ns, opening_ns)
+    return memory_ns, dma_cycles / chip.clock_ghz, work.vector_cycles / chip.clock_ghz
+
+
+def estimate_ns(chip: Chip, work: Work) -> float:
+    """The busiest part, or the programs' own pace if too few are resident to keep any part busy."""
+    memory_ns, dma_ns, vector_ns = _busy_ns(chip, work)
+    hops = 2 if chip.noc.topology == "crossbar" else sum(chip.mesh_shape) / 2
+    latency_ns = chip.hbm.latency_ns + 2 * hops * chip.noc.hop_cycles / chip.clock_ghz
+    alone_ns = 2 * latency_ns * work.trips + max(memory_ns, dma_ns) + vector_ns
+    resident = max(1, min(chip.pe.max_programs, int(room_bytes(chip) / work.held_bytes)))
+    per_pe = cdiv(work.programs, chip.pe.count)
+    limits = (
+        work.programs * memory_ns,
+        per_pe * dma_ns / 2,
+        per_pe * vector_ns,
+        per_pe * alone_ns / resident,
+    )
+    # Limits that lie close together get in each other's way, hence a norm and not a maximum.
+    return sum(limit**4 for limit in limits) ** 0.25 + alone_ns / work.trips
+
+
+def _effort_ns(chip: Chip, work: Work) -> float:
+    memory_ns, dma_ns, vector_ns = _busy_ns(chip, work)
+    return work.programs * (memory_ns + (dma_ns + vector_ns) / chip.pe.count)
+
+
+def _grown(
+    chip: Chip, block: Block, most: Block, work_of: Callable[[Block], Work]
+) -> Iterator[tuple[Block, Work]]:
+    work = work_of(block)
+    while True:
+        yield block, work
+        options = [
+            (*block[:axis], 2 * side, *block[axis + 1 :])
+            for axis, side in reversed(list(enumerate(block)))
+            if side < most[axis] and 2 * math.prod(block) <= MOST_LANES
+        ]
+        fitting = [(x, found) for x in options if (found := work_of(x)).held_bytes <= room_bytes(chip)]
+        if not fitting:
+            return
+        block, work = min(fitting, key=lambda option: _effort_ns(chip, option[1]))
+
+
+def ranked_blocks(
+    chip: Chip, ranges: Iterable[tuple[Block, Block]], work_of: Callable[[Block], Work]
+) -> list[Block]:
+    """Block shapes, best first. Each of `ranges` is a least block, and sizes that it need not grow past."""
+
+    def score(option: tuple[Block, Work]) -> tuple[float, float]:
+        work = option[1]
+        ops = work.programs * sum(transfer.count for transfer in work.transfers)
+        overflow = max(work.held_bytes - room_bytes(chip), 0)
+        return overflow, estimate_ns(chip, work) * (1 + _PRICE_OF_TWICE_THE_OPS * math.log2(1 + ops))
+
+    options = [option for least, most in ranges for option in _grown(chip, least, most, work_of)]
+    return [block for block, _ in sorted(options, key=score)]
+
+
+def stream(
+    device: tapein.Device,
+    operands: Sequence[Strided],
+    arithmetic: Arithmetic,
+    launch: Callable[[tuple[int], Block], None],
+    temporaries: int = 1,
+    whole_last: bool = False,
+) -> None:
+    """Call `launch(grid, block)` for a kernel whose programs each move one tile of every operand.
+
+    The first operand is the output. `temporaries` counts the f32 blocks that are live at once.
+    """
+    chip, shape = device.chip, operands[0].shape
+
+    def work_of(block: Block) -> Work:
+        lanes = math.prod(block)
+        held = sum(tile_lanes(x, block) * x.pointer.itemsize for x in operands[1:])
+        held += lanes * (4 * temporaries + operands[0].pointer.itemsize % 4)
+        transfers = [tile_transfer(chip, x, block) for x in operands]
+        return Work(tile_count(shape, block), transfers, arithmetic.cycles(chip, lanes), held)
+
+    least = (1,) * (len(shape) - 1) + (next_power_of_2(shape[-1]) if whole_last else 1,)
+    blocks = ranked_blocks(chip, [(least, shape)], work_of)
+    device.choose(blocks, lambda block: launch((tile_count(shape, block),), block))
