@@ -1,0 +1,82 @@
+"""A CSV file as people save it, reduced to a header and numbered rows of clean cells."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from sim_engine.errors import InputError, LimitError
+from sim_engine.files import StrPath, read_text
+
+MOST_ROWS = 100_000
+_MOST_BYTES = 16 << 20
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 50
+_GROUPED = r"[1-9]\d{0,2}(?:%s\d{3})+"
+
+
+@dataclass(frozen=True)
+class CsvTable:
+    columns: list[str]
+    rows: list[tuple[int, dict[str, str]]]  # each with its line number
+    decimal_comma: bool
+
+
+def read_csv(path: StrPath, key_columns: Collection[str]) -> CsvTable:
+    """The header is the first line that has one of `key_columns`. Titles above it are passed over."""
+    lines = read_text(path, "table of measurements", _MOST_BYTES).split("\n")
+    start, separator, columns = _find_header(path, lines, key_columns)
+    for name in columns:
+        if name and columns.count(name) > 1:
+            raise InputError(f"{path}:{start + 1}: the column '{name}' appears twice. Keep one.")
+    rows = []
+    for line, cells in _records(path, lines, start + 1, separator):
+        if not any(cells) or cells[0].startswith("#") or list(map(column_name, cells)) == columns:
+            continue
+        if any(cells[len(columns) :]):
+            raise InputError(
+                f"{path}:{line}: this row has more cells than the header has columns. "
+                f"Put quotes round any value that holds a '{separator}'."
+            )
+        rows.append((line, {name: cell for name, cell in zip(columns, cells) if name and cell}))
+        if len(rows) > MOST_ROWS:
+            raise LimitError(f"{path} has more than {MOST_ROWS:,} rows, the limit. Give a sample of it.")
+    # 1,234 could be either; a comma that cannot be a thousands mark settles it for the file.
+    commas = (cell for _, row in rows for cell in row.values() if re.fullmatch(r"[\d. ]+,\d+", cell))
+    decimal_comma = any(not re.fullmatch(_GROUPED % ",", cell) for cell in commas)
+    return CsvTable([name for name in columns if name], rows, decimal_comma)
+
+
+def column_name(text: str) -> str:
+    """`Latency (µs)` is `latency_us`."""
+    return re.sub(r"\W+", "_", re.sub("[\u00b5\u03bc]", "u", text.lower())).strip("_")
+
+
+def plain_number(cell: str, decimal_comma: bool, is_whole: bool = False) -> str:
+    """A number without its thousands marks and with a decimal point. Other text is left as it is."""
+    point, marks = (",", "[. ']") if decimal_comma else (r"\.", "[, ']")
+    if is_whole and re.fullmatch(_GROUPED % "[, ']", cell):
+        return re.sub(r"\D", "", cell)
+    if re.fullmatch(rf"(?:{_GROUPED % marks}|\d+)(?:{point}\d+)?", cell):
+        return re.sub(marks, "", cell).replace(",", ".")
+    return cell
+
+
+def _find_header(path: StrPath, lines: list[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
+    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True)[:1]:
+            for _, cells in _records(path, [line], 0, separator):
+                columns = [column_name(cell) for cell in cells]
+                if len(columns) > 1 and any(name in keys for name in columns):
+                    return index, separator, columns
+    raise InputError(f"{path} has no header with a column of measured times. Name one of: {', '.join(keys)}.")
+
+
+def _records(path: StrPath, lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield start + reader.line_num, [cell.strip(" \t\x1a\u200b\ufeff") for cell in cells]
+    except csv.Error as error:
+        raise InputError(f"{path}:{start + reader.line_num}: this is not valid CSV: {error}.") from None
