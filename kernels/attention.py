@@ -7,7 +7,7 @@ from tapein import InputError, Tensor
 
 from .attention_kernel import attention_kernel
 from .attention_launch import (
-    check_operands,
+    check_dense_operands,
     checked_output,
     launch_attention,
     make_job,
@@ -41,9 +41,7 @@ def attention(
     zeros. `scale` defaults to 1 / sqrt(head_dim), and `softcap` turns a logit x into
     softcap * tanh(x / softcap). k and v stand for `kv_scale` times what they hold, as in a quantised cache.
     """
-    check_operands("attention", q, k, v)
-    if q.shape[0] != k.shape[0]:
-        raise InputError(f"attention: q has a batch of {q.shape[0]}, but k and v have {k.shape[0]}.")
+    check_dense_operands("attention", q, k, v)
     hidden = None if mask is None else strided(_broadcast_mask(mask, (*q.shape[:3], k.shape[2])))
     step = resolve_step("attention", q, k, out, name, precision)
     # Keys that no query sees are never read, so the rest of a KV cache may hold anything.

@@ -37,6 +37,12 @@ def check_operands(operator: str, q: Tensor, k: Tensor, v: Tensor) -> None:
     check_heads(operator, q.shape[1], k.shape[1])
 
 
+def check_dense_operands(operator: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_operands(operator, q, k, v)
+    if len(q) != len(k):
+        raise InputError(f"{operator}: q has a batch of {len(q)}, but k and v have {len(k)}.")
+
+
 def check_heads(operator: str, heads: int, kv_heads: int) -> None:
     if not kv_heads or heads % kv_heads:
         raise InputError(f"{operator}: heads = {heads} must be a multiple of kv_heads = {kv_heads}.")

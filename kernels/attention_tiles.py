@@ -9,6 +9,7 @@ from tapein.estimates import Costs
 
 from .attention_estimate import Blocks, Estimate, Tiling
 from .attention_job import Job
+from .tiling import working_bytes
 
 STYLES = ("estimate", "flash2", "flash3")
 _LONGEST_SIDE, _WIDEST_HEAD, _MOST_SCORES = 2048, 512, 1 << 19
@@ -88,7 +89,7 @@ def _fitting_blocks(costs: Costs, job: Job, block_q: int | None, block_kv: int |
 def _split_counts(estimate: Estimate, may_split: bool) -> list[int]:
     """Those that fill the PEs once, twice or four times, with no empty split."""
     tiles, pes = max(estimate.tiles), estimate.costs.chip.pe.count
-    most = min(tiles, _MOST_SPLITS if may_split else 1, max(_working_bytes(estimate.costs.chip) // 256, 1))
+    most = min(tiles, _MOST_SPLITS if may_split else 1, max(working_bytes(estimate.costs.chip) // 256, 1))
     wanted = {max(min(waves * pes // estimate.programs, most), 1) for waves in (0, 1, 2, 4)}
     return sorted({cdiv(tiles, cdiv(tiles, splits)) for splits in wanted})
 
@@ -121,11 +122,7 @@ def merge_blocks(chip: Chip, job: Job, splits: int) -> tuple[int, int, int]:
     """Rows, splits and values in a block of the merge: work for every PE, in a part of its room."""
     rows, block_splits = job.batch * job.heads * job.seq_q, next_power_of_2(splits)
     share = max(rows * job.val_dim // chip.pe.count, 16)
-    fits = min(_working_bytes(chip) // 32, _MOST_SCORES) // block_splits
+    fits = min(working_bytes(chip) // 32, _MOST_SCORES) // block_splits
     elements = next_power_of_2(max(min(share, fits), 1) + 1) // 2
     block_v = min(next_power_of_2(job.val_dim), elements)
     return elements // block_v, block_splits, block_v
-
-
-def _working_bytes(chip: Chip) -> int:
-    return chip.register_bytes or chip.tcm_bytes

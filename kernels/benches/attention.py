@@ -7,6 +7,7 @@ from tapein import Device, FloatName, Size, Tensor, as_dtype
 
 from ..attention import attention as launch
 from ..attention_launch import check_heads, resolve_step
+from ..elementwise import move
 
 MASK_DENSITY = 0.1
 _CHUNK = 512
@@ -74,6 +75,13 @@ def _random_mask(dev: Device, shape: tuple[int, int]) -> Tensor:
     return mask
 
 
+def _append_new_tokens(cache: Tensor, tokens: int) -> None:
+    tail = cache[:, :, -tokens:]
+    new = cache.device.random(tail.shape, cache.dtype, name=f"new_{cache.name}")
+    move(tail, new)
+    cache.device.expect(tail, new.numpy)
+
+
 @tapein.bench
 def attention(
     dev: Device,
@@ -91,13 +99,14 @@ def attention(
     window: Size | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    append: bool = False,
     block_q: Size | None = None,
     block_kv: Size | None = None,
 ) -> None:
     """Flash attention. kv_heads, seq_kv and val_dim default to heads, seq_q and head_dim, and dtype to f16.
 
     `causal` hides keys past query index + q_offset, `window` those that many positions away or more, and
-    `mask` a random tenth.
+    `mask` a random tenth. `append` first copies the keys and values of the last seq_q tokens into the cache.
     """
     kv_heads, seq_kv = kv_heads or heads, seq_kv or seq_q
     check_heads("attention", heads, kv_heads)
@@ -105,6 +114,9 @@ def attention(
     q = dev.random((batch, heads, seq_q, head_dim), held, name="q")
     k = random_cache(dev, "attention", (batch, kv_heads, seq_kv, head_dim), held, "k")
     v = random_cache(dev, "attention", (batch, kv_heads, seq_kv, val_dim or head_dim), held, "v")
+    if append:
+        _append_new_tokens(k, seq_q)
+        _append_new_tokens(v, seq_q)
     hidden, unit = _random_mask(dev, (seq_q, seq_kv)) if mask else None, scale_of(k)
     out = launch(
         *(q, k, v, causal, q_offset),
