@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+
+import tapein
+import tapein.language as tl
+from tapein.runtime.choosing import MOST_TRIALS
+
+N = 1 << 14
+TOO_LARGE = 1 << 20
+CHIP = tapein.load_chip("npu16", {"pe.tcm_kib": 256, "cache.size_mib": 4})
+
+
+@tapein.jit
+def increment(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, mask=at < n) + 1, mask=at < n)
+
+
+@tapein.jit
+def gather(x, index, y):
+    tl.store(y, tl.load(x + tl.load(index)))
+
+
+def add_one(x, y, block):
+    increment[(tapein.cdiv(x.size, block),)](x, y, x.size, BLOCK=block)
+
+
+def add_three(dev, x, candidates, calls):
+    """Its first launch changes `x` in place, so a trial or an attempt that leaks shows in the values."""
+
+    def launch(block):
+        calls.append(block)
+        dev.precision.resolve("add_three", (x,), f"block{block}")
+        scratch, y = dev.zeros(N + block), dev.empty(N)
+        add_one(x, x, 1024)
+        add_one(x, scratch, block)
+        add_one(scratch[:N], y, 1024)
+        dev.free(scratch)
+        return y
+
+    return dev.choose(candidates, launch)
+
+
+def run(candidates, verify_data=True, **options):
+    dev = tapein.Device(CHIP, verify_data, **options)
+    x = dev.random(N)
+    golden = x.numpy() + 3
+    dev.expect(add_three(dev, x, candidates, []), golden)
+    later, result = dev.random(4), dev.result()
+    document = result.to_dict()
+    del document["host"]
+    tuning = document.pop("tuning")
+    state = later.name, later.address, later.data.tolist(), len(result.engine.op_log.entries)
+    return document, (*state, repr(result.engine.buffers)), tuning
+
+
+@pytest.mark.parametrize("verify_data", [False, True])
+def test_config_that_does_not_fit_is_undone_whole(verify_data):
+    assert run([TOO_LARGE, 512, 1024], verify_data) == run([512], verify_data)
+
+
+@pytest.mark.parametrize("verify_data", [False, True])
+def test_tuning_equals_running_the_fastest_alone(verify_data):
+    blocks = [16, 16384, 1024, 64]
+    alone = {block: run([block], verify_data) for block in blocks}
+    best = min(blocks, key=lambda block: alone[block][0]["time_ns"])
+    document, state, (search,) = run([TOO_LARGE, *blocks], verify_data, tune=True)
+    assert best != blocks[0] and (document, state) == alone[best][:2]
+    assert document["verified"] is (True if verify_data else None)
+    assert search["default_ns"] == pytest.approx(alone[blocks[0]][0]["time_ns"])
+    assert (search["best_ns"], search["trials"]) == (pytest.approx(document["time_ns"]), 4)
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_nothing_fits(tune):
+    with pytest.raises(tapein.DoesNotFitError, match="increment"):
+        run([TOO_LARGE, TOO_LARGE], tune=tune)
+
+
+def test_config_whose_scratch_overflows_the_hbm_falls_through():
+    dev = tapein.Device()
+    assert dev.choose([1 << 50, 8], lambda size: (dev.empty(4), dev.empty(size)))[0].address == 0
+
+
+def test_search_is_bounded_and_a_tie_keeps_the_default():
+    dev, calls = tapein.Device(tune=True), []
+    assert dev.choose(range(100), lambda config: calls.append(config) or config) == 0
+    assert len(calls) == MOST_TRIALS + 1
+
+
+def test_repeated_choice_is_searched_once():
+    dev, calls = tapein.Device(tune=True), []
+    for _ in range(2):
+        calls.clear()
+        add_three(dev, dev.random(N), [16, 64, 1024, 16384], calls)
+    assert len(calls) == 2 and calls[0] == 16 != calls[1]
+    assert "increment, 4 trials" in str(dev.result())
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_host_arrays_change_once(tune):
+    x = np.zeros(N, np.float32)
+    with tapein.Device(CHIP, tune=tune) as dev:
+        dev.choose([TOO_LARGE, 16, 1024], lambda block: add_one(x, x, block))
+    assert (x == 1).all() and len(dev.result().launches) == 1
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_config_that_steers_by_what_it_wrote(tune):
+    dev = tapein.Device(verify_data=True, tune=tune)
+    x, index, y = dev.tensor([5.0, 6.0, 7.0]), dev.zeros(1, "i32"), dev.empty(1, "f64")
+
+    def launch(block):
+        add_one(index, index, block)
+        gather[(1,)](x, index, y)
+
+    dev.choose([1, 2], launch)
+    assert y.data.tolist() == [6.0]
+
+
+def test_trial_forgets_writes_assumptions_and_expectations():
+    dev = tapein.Device(verify_data=True)
+    x = dev.zeros(N)
+    with dev.trial() as launches:
+        x[:4].write(9)
+        dev.assume(x, 3)
+        add_one(x, x, 1024)
+        dev.expect(x, 77)
+    result = dev.result()
+    assert [launch.kernel.name for launch in launches] == ["increment"]
+    assert not x.data.any() and not result.launches and not result.checks
+    assert dev.engine.assumed_bytes(x.layout.buffer) is None and dev.engine.now_ps == 0
