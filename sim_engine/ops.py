@@ -22,6 +22,7 @@ class Cost(Enum):
     """How the work of an op grows, and where it runs."""
 
     DMA = "dma"
+    SYNC = "sync"  # a semaphore's signal or wait, on the DMA engine
     MATRIX = "matrix"
     SIMPLE = "simple"  # one pass of the vector lanes
     DIVIDE = "divide"  # a reciprocal for each divisor, then a pass
@@ -202,6 +203,8 @@ OPS: dict[str, OpSpec] = {
     "load": OpSpec(Cost.DMA, None),
     "store": OpSpec(Cost.DMA, None),
     "atomic": OpSpec(Cost.DMA, None),
+    "signal": OpSpec(Cost.SYNC, None),
+    "wait": OpSpec(Cost.SYNC, None),
     "print": OpSpec(Cost.SIMPLE, None),
     "assert": OpSpec(Cost.SIMPLE, None),
     "dot": OpSpec(Cost.MATRIX, _dot),

@@ -31,6 +31,31 @@ def unpack(values: Iterable[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
     return tuple(assign(value, names[i] if i < len(names) else "") for i, value in enumerate(values))
 
 
+class Items(list[Any]):
+    """A list in a kernel. Triton makes it a tuple, so it joins and compares with tuples, such as shapes."""
+
+    def __add__(self, other: Any) -> "Items":
+        return Items([*self, *other])
+
+    def __radd__(self, other: Any) -> "Items":
+        return Items([*other, *self])
+
+    def __mul__(self, count: Any) -> "Items":
+        return Items(list(self) * count)
+
+    __rmul__ = __mul__
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Items(found) if isinstance(index, slice) else found
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def decides(value: Any, outcome: bool) -> bool:
     """Whether `and` or `or` stops at this operand. Only compile-time operands short-circuit."""
     return not isinstance(value, Block) and bool(value) == outcome
@@ -116,6 +141,8 @@ def _extreme(name: str) -> Any:
 
 def _isinstance(value: Any, kinds: Any) -> bool:
     wants_constant = constexpr in (kinds if isinstance(kinds, tuple) else (kinds,))
+    if isinstance(value, Items):
+        value = tuple(value)
     return (wants_constant and not isinstance(value, Block | tuple)) or isinstance(value, kinds)
 
 

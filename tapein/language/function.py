@@ -88,7 +88,9 @@ class _Globals(dict[str, Any]):
         cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
         found = cells[name].cell_contents if name in cells else fn.__globals__[name]
         value = self[name] = translate(found)
-        is_data = isinstance(found, int | float | str | tuple | list | dict) or hasattr(found, "data_ptr")
+        is_data = isinstance(found, int | float | str | tuple | list | dict) or hasattr(
+            type(found), "data_ptr"
+        )
         if is_data and not isinstance(found, dtype | enum.Enum) and "constexpr" not in self._annotation(name):
             del self[name]
             raise KernelError(

@@ -39,9 +39,26 @@ exp, exp2, log, log2, sin, cos, erf, sqrt, rsqrt, floor, ceil = (
     method()(float_function(op, f"tl.{op}"))
     for op in ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "sqrt", "rsqrt", "floor", "ceil")
 )
-sqrt_rn = method()(float_function("sqrt", "tl.sqrt_rn"))
-div_rn = float_function("div", "tl.div_rn")
 copysign = float_function("copysign", "libdevice.copysign")
+
+
+def _require(name: str, kinds: tuple[types.dtype, ...], *operands: Any) -> None:
+    for operand in operands:
+        if isinstance(operand, Block) and operand.dtype not in kinds:
+            raise KernelError(
+                f"tl.{name} takes {' or '.join(map(str, kinds))}, not {operand.dtype}. Cast with .to()."
+            )
+
+
+@method()
+def sqrt_rn(x: Any) -> Block:
+    _require("sqrt_rn", (types.float32,), x)
+    return sqrt(x)
+
+
+def div_rn(x: Any, y: Any) -> Block:
+    _require("div_rn", (types.float32,), x, y)
+    return true_divide(x, y)
 
 
 @method("abs", "__abs__")
@@ -67,8 +84,7 @@ def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> B
 def umulhi(x: Any, y: Any) -> Block:
     """The upper half of the unsigned product."""
     a, b = promote(x, y)
-    if a.dtype.rank != 1 or a.dtype.itemsize < 4:
-        raise KernelError(f"tl.umulhi takes 32-bit or 64-bit integers, not {a.dtype}.")
+    _require("umulhi", (types.int32, types.int64, types.uint32, types.uint64), x, y, a)
     return apply("mulhi", (a, b), a.dtype)
 
 

@@ -23,6 +23,21 @@ def _element_type(pointer: Any, name: str) -> dtype:
     return pointer.dtype.element_ty
 
 
+_CHOICES = {
+    "cache_modifier": (".ca", ".cg", ".cs", ".cv", ".wb", ".wt"),
+    "eviction_policy": ("evict_first", "evict_last", "evict_normal"),
+    "sem": ("acquire", "release", "acq_rel", "relaxed"),
+    "scope": ("gpu", "cta", "sys"),
+}
+
+
+def _check_options(**options: str | None) -> None:
+    """These change nothing here, but a misspelt one would not compile for a GPU."""
+    for name, value in options.items():
+        if value and value not in _CHOICES[name]:
+            raise KernelError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}.")
+
+
 def _is_block_pointer(pointer: Any, *lane_options: Any) -> bool:
     if type(pointer) is Block or not hasattr(pointer, "advance"):
         return False
@@ -62,6 +77,7 @@ def load(
     volatile: bool = False,
 ) -> Block:
     """Masked lanes take `other`. Without it they are undefined, and read as zero."""
+    _check_options(cache_modifier=cache_modifier, eviction_policy=eviction_policy)
     if _is_block_pointer(pointer, mask, other):
         return pointer.load(boundary_check, padding_option, volatile=volatile)
     if boundary_check or padding_option:
@@ -82,6 +98,7 @@ def store(
     eviction_policy: str = "",
 ) -> None:
     """The value is cast to the pointer's element type."""
+    _check_options(cache_modifier=cache_modifier, eviction_policy=eviction_policy)
     if _is_block_pointer(pointer, mask):
         pointer.store(value, boundary_check)
     elif boundary_check:
@@ -94,6 +111,7 @@ def _atomic(kind: str) -> Callable[..., Block]:
     def atomic(
         pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
     ) -> Block:
+        _check_options(sem=sem, scope=scope)
         element = _element_type(pointer, f"atomic_{kind}")
         narrow = element.itemsize < 4 and not (kind == "add" and element.is_standard_floating())
         if narrow or (element.is_floating() and kind in ("and", "or", "xor")):
@@ -111,6 +129,9 @@ atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
 @method()
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> Block:
     """Stores `val` where the cell equals `cmp`, and returns the old value."""
+    _check_options(sem=sem, scope=scope)
+    if (element := _element_type(pointer, "atomic_cas")).itemsize < 2:
+        raise KernelError(f"tl.atomic_cas does not take {element}. Use a tensor of 32-bit elements.")
     return _transfer("atomic", pointer, None, [to_block(cmp), to_block(val)], {"kind": "cas"})
 
 

@@ -73,7 +73,7 @@ def _bitwise(name: str, symbol: str) -> Operator:
         a, b = promote(x, y)
         if not a.dtype.is_int():
             raise KernelError(f"{symbol} takes integers or bools, not {a.dtype}. Compare first, or bitcast.")
-        if name == "shr" and to_block(x).dtype.is_int_signed() != a.dtype.is_int_signed():
+        if name == "shr" and type(x) is Block and x.dtype.is_int_signed() != a.dtype.is_int_signed():
             # The left operand's own type decides whether the sign shifts in.
             kind = types.to_type(("i" if a.dtype.is_int_unsigned() else "u") + str(a.dtype.int_bitwidth))
             return convert(apply(name, (convert(a, kind), convert(b, kind)), kind), a.dtype)
@@ -89,7 +89,13 @@ def _comparison(name: str) -> Operator:
     def compare(x: Any, y: Any) -> Block:
         if unwrap(y) is None or isinstance(y, str):
             return NotImplemented
-        a, b = (convert(side, types.int64) if _is_pointer(side) else to_block(side) for side in (x, y))
+        a, b = (convert(side, types.int64) if _is_pointer(side) else plain(side) for side in (x, y))
+        if (
+            type(b) is int
+            and a.dtype.rank == 1
+            and not a.dtype.element.smallest <= b <= a.dtype.element.largest
+        ):
+            b = to_block(b)  # Triton 3.9 refuses this; earlier releases widen the block
         return apply(name, promote(a, b), types.int1)
 
     return compare

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import itertools
+import linecache
+import tokenize
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -18,13 +20,19 @@ def rewritten_code(function: Callable[..., Any]) -> CodeType | None:
     Variables of an enclosing function become globals in it. It has no defaults or annotations.
     """
     code = function.__code__
+    # Not inspect.getsourcelines, which looks through every loaded module.
+    linecache.checkcache(code.co_filename)
+    source, first_line = linecache.getlines(code.co_filename, function.__globals__), code.co_firstlineno
+    if len(source) < first_line:
+        return None
     try:
-        lines, first_line = inspect.getsourcelines(code)
+        lines = inspect.getblock(source[first_line - 1 :])
         indented = lines[0][0].isspace()
         tree = ast.parse("if 1:\n" * indented + "".join(lines))
-    except (OSError, SyntaxError):
+    except (SyntaxError, tokenize.TokenError):
         return None
-    definition = tree.body[0].body[0] if indented else tree.body[0]  # type: ignore[attr-defined]
+    statements = tree.body[0].body if indented else tree.body  # type: ignore[attr-defined]
+    definition = statements[0] if statements else None
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
         return None
     ast.increment_lineno(definition, first_line - 1 - indented)
@@ -94,7 +102,9 @@ class _Rewriter(ast.NodeTransformer):
         if node.value is None:
             return ast.copy_location(ast.Pass(), node)
         value = self.visit(node.value)
-        if "constexpr" not in ast.unparse(node.annotation):
+        if "constexpr" in ast.unparse(node.annotation):
+            value = _call("unwrap", value, value)
+        else:
             value = self._assigned(node.target, value)
         return ast.copy_location(ast.Assign([node.target], value), node)
 
@@ -144,6 +154,14 @@ class _Rewriter(ast.NodeTransformer):
             if node.attr == "value" and isinstance(node.ctx, ast.Load)
             else node
         )
+
+    def visit_List(self, node: ast.List) -> ast.expr:
+        self.generic_visit(node)
+        return _call("Items", node, node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        self.generic_visit(node)
+        return _call("Items", node, node)
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         self.generic_visit(node)

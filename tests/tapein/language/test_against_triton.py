@@ -1,0 +1,222 @@
+"""Types, shapes and refusals, compared with those of Triton's compiler front end. It needs no GPU."""
+
+import ast
+import itertools
+import re
+import warnings
+from functools import partial
+
+import pytest
+
+import tapein
+import tapein.language as ours
+
+triton = pytest.importorskip("triton", minversion="3.9")
+theirs = pytest.importorskip("triton.language")
+
+INTEGERS = ["int1", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+FLOATS = ["float8e4nv", "float8e5", "float16", "bfloat16", "float32", "float64"]
+TYPES = INTEGERS + FLOATS
+LITERALS = ["True", "3", "(-3)", "300", "2**31", "2**40", "2**63", "2.5", "1e300"]
+OPERATORS = ["+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>", "<", "==", ">="]
+REFUSED = "refused"
+
+
+def variables(full, pointers, tl):
+    """Each type's name is a vector of that type; with `m_` a matrix, with `s_` a scalar, with `p_` pointers."""
+    made = {"tl": tl}
+    for name in TYPES:
+        kind = getattr(tl, name)
+        made |= {name: full([32], kind), f"m_{name}": full([32, 32], kind), f"s_{name}": full([], kind)}
+        made[f"p_{name}"] = pointers(tl.pointer_type(kind))
+    return made
+
+
+def describe(value):
+    if not hasattr(value, "dtype"):
+        return " ".join(map(describe, value)) if hasattr(value, "__len__") else "void"
+    return "void" if str(value.dtype) == "void" else f"{value.dtype}{[int(size) for size in value.shape]}"
+
+
+def outcomes(expressions, evaluate, refusals):
+    found = []
+    for expression in expressions:
+        try:
+            found.append(describe(evaluate(expression)))
+        except refusals:
+            found.append(REFUSED)
+    return found
+
+
+class Done(BaseException):
+    """Leaves the compiler, or the launch, with the answers."""
+
+
+def compile_front_end(kernel, signature, constexprs):
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+
+    target, context = GPUTarget("cuda", 90, 32), ir.context()
+    backend = make_backend(target)
+    options = backend.parse_options({"sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions = backend.get_codegen_implementation(options)
+    ASTSource(kernel, signature, constexprs).make_ir(
+        target, options, functions, backend.get_module_map(), context
+    )
+
+
+def call(x, probe: theirs.constexpr):
+    probe(x)
+
+
+def in_triton(expressions):
+    from triton.language.extra.cuda import libdevice
+
+    @theirs.core.builtin
+    def probe(x, _semantic=None, _generator=None):
+        many = _semantic.splat(x, [32])
+        made = variables(
+            lambda shape, kind: _semantic.full(shape, 1, kind), partial(_semantic.cast, many), theirs
+        )
+        _generator.lscope.update(made, libdevice=libdevice)
+        place = _semantic.builder.get_insertion_point()
+
+        def evaluate(expression):
+            _semantic.builder.restore_insertion_point(place)
+            return _generator.visit(ast.parse(expression, mode="eval").body)
+
+        raise Done(outcomes(expressions, evaluate, Exception))
+
+    with warnings.catch_warnings(action="ignore"), pytest.raises(Done) as done:
+        compile_front_end(triton.jit(call), {"x": "*i64", "probe": "constexpr"}, {"probe": probe})
+    return done.value.args[0]
+
+
+def in_tapein(expressions):
+    def probe(x):
+        made = variables(lambda shape, kind: ours.full(shape, 1, kind), x.broadcast_to(32).to, ours)
+        made["libdevice"] = ours.extra.libdevice
+        raise Done(outcomes(expressions, lambda text: eval(text, made), tapein.KernelError))
+
+    with tapein.Device() as dev, pytest.raises(Done) as done:
+        tapein.jit(call)[(1,)](dev.zeros(1, "i64"), probe)
+    return done.value.args[0]
+
+
+# Where tapein means to accept what Triton 3.9 refuses. docs/language.md lists the same.
+LENIENT = [
+    r"\w+ (<|==|>=) [(\d].*|[(\d].* (<|==|>=) \w+",  # a literal beyond the block's type
+    r"p_\w+ == p_\w+",
+    r"(?=.*float8).*(\.to|store|load|randint)\((?!.*(bitcast|rtz)).*",  # between fp8 and integers
+    r"tl.histogram\(u?int\d+, .*",
+    r"libdevice.(popc|clz|ffs)\(uint.*",
+]
+
+
+def differences(expressions):
+    expressions = list(expressions)
+    expected, found = in_triton(expressions), in_tapein(expressions)
+    assert set(expected) != {REFUSED}
+    return [
+        f"{expression}: Triton {one}, tapein {other}"
+        for expression, one, other in zip(expressions, expected, found)
+        if one != other and not (one == REFUSED and re.fullmatch("|".join(LENIENT), expression))
+    ]
+
+
+def pairs():
+    yield from itertools.product(TYPES, TYPES)
+    yield from itertools.product(TYPES, LITERALS)
+    yield from itertools.product(LITERALS, TYPES)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_operators(operator):
+    assert differences(f"{a} {operator} {b}" for a, b in pairs()) == []
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "tl.maximum({}, {})",
+        "tl.where(int1, {}, {})",
+        "tl.fma({}, float16, {})",
+        "tl.clamp({}, {}, 1)",
+        "tl.fdiv({}, {})",
+        "tl.div_rn({}, {})",
+        "tl.add({}, {})",
+    ],
+)
+def test_functions_of_two_operands(form):
+    assert differences(form.format(a, b) for a, b in pairs()) == []
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}.to(tl.{})",
+        "{}.to(tl.{}, bitcast=True)",
+        "{}.to(tl.{}, fp_downcast_rounding='rtz')",
+        "tl.dot(m_{}, m_{})",
+        "tl.store(p_{}, {})",
+        "tl.load(p_{}, int1, {})",
+        "p_{} + {}",
+    ],
+)
+def test_each_pair_of_types(form):
+    assert differences(form.format(a, b) for a, b in itertools.product(TYPES, TYPES)) == []
+
+
+UNARY = """-{0}; ~{0}; tl.abs({0}); tl.exp({0}); tl.log2({0}); tl.rsqrt({0}); tl.sqrt_rn({0}); tl.erf({0})
+tl.floor({0}); tl.sigmoid({0}); tl.softmax({0}); tl.sum({0}); tl.sum(m_{0}, 1, keep_dims=True); tl.max({0}, 0)
+tl.min(m_{0}, -1, return_indices=True); tl.argmax(m_{0}, 0); tl.cumsum({0}); tl.cumprod(m_{0}, 1, reverse=True)
+tl.xor_sum({0}); tl.reduce_or({0}, 0); tl.flip({0}); tl.cdiv({0}, 3); tl.zeros_like({0}); tl.histogram({0}, 8)
+tl.sort(tl.full([2], 1, tl.{0})); tl.topk(tl.full([4], 1, tl.{0}), 2); tl.topk({0}, 1); tl.gather(float32, {0}, 0)
+tl.join({0}, {0}); tl.cat({0}, {0}); tl.interleave(s_{0}, s_{0}); tl.rand(s_{0}, int32, 1); tl.randint(7, {0}, 1)
+tl.atomic_add(p_{0}, {0}); tl.atomic_max(p_{0}, {0}); tl.atomic_xchg(p_{0}, {0})
+tl.atomic_cas(p_{0}, {0}, {0}); p_{0}.to(tl.int64); p_{0} == p_{0}; p_{0} - 1; p_{0} * 2; p_{0} + p_{0}
+libdevice.tanh({0}); libdevice.round({0}); libdevice.isnan({0}); libdevice.isinf({0}); libdevice.signbit({0})
+libdevice.popc({0}); libdevice.clz({0}); libdevice.ffs({0}); libdevice.pow({0}, {0}); libdevice.pow({0}, 2)
+libdevice.llrint({0}); libdevice.ilogb({0}); libdevice.ldexp({0}, int32); libdevice.rcp_rn({0})
+tl.umulhi({0}, {0}); tl.umulhi({0}, 3); tl.umulhi(uint32, {0})"""
+
+
+def test_functions_of_each_type():
+    forms = [form.strip() for form in UNARY.replace("\n", ";").split(";")]
+    assert differences(form.format(name) for form in forms for name in TYPES) == []
+
+
+SHAPES = """tl.arange(0, 8); tl.arange(3, 11); tl.arange(0, 6); tl.arange(4, 4); tl.arange(-4, 4); tl.arange(0, s_int32)
+tl.arange(0, 2**21); tl.zeros([3], tl.int8); tl.zeros([], tl.int8); tl.zeros([2048, 1024], tl.int8)
+tl.full([4], int32, tl.int8); tl.full([4], s_float32, tl.int8); tl.program_id(3); tl.num_programs(2)
+int32[:, None]; int32[None]; int32[None, :, None]; m_int32[:, None]; s_int32[None]; int32[0]; int32[1:]
+m_int32 + int32; tl.arange(0, 8) + int32; m_int32.T; int32.T; m_int32.reshape(2, 512); m_int32.reshape([4])
+m_int32.reshape(2, 16, 32).trans(); m_int32.reshape(2, 16, 32).permute(2, 0, 1); tl.permute(m_int32, 0, 0)
+tl.expand_dims(int32, [0, -1]); tl.expand_dims(int32, 2); tl.broadcast(int32, m_int8); s_int32.broadcast_to(4, 2)
+int32[None].broadcast_to(4, 32); int32.broadcast_to(64); tl.split(int32); tl.split(tl.arange(0, 2))
+tl.split(int32.reshape(16, 2)); tl.join(s_int32, int32); tl.interleave(m_int8, m_int8); tl.ravel(m_int8)
+tl.cat(m_int8, m_int8, dim=1); tl.cat(int32, tl.arange(0, 8)); tl.squeeze(int32[None], 0); tl.squeeze(int32, 0)
+tl.unsqueeze(int32, -1); tl.arange(0, 1).item(); int32.item(); tl.sum(m_int32); tl.sum(m_int32, keep_dims=True)
+tl.sum(int32, 1); tl.argmax(int32, None); tl.sort(m_int32, 0); tl.topk(int32, 3); tl.topk(int32, 64)
+tl.gather(m_int8, int32, 0); tl.gather(m_int8, int32[:, None], 1); tl.gather(m_int8, int32[None], 1)
+tl.histogram(m_int32, 8); tl.dot(float16, float16); tl.dot(m_float16, m_float16.reshape(16, 64))
+tl.dot(m_float32, m_float32, input_precision='x'); tl.dot(m_float32, m_float32, None, 'ieee', True)
+tl.dot(m_float16, m_float16, out_dtype=tl.float16); tl.dot(m_float16, m_float16, out_dtype=tl.bfloat16)
+tl.load(p_int8, other=1); tl.load(p_int8, m_int1); tl.load(int64); tl.load(p_int8, cache_modifier='.x')
+tl.load(p_int8, eviction_policy='x'); tl.load(p_int8, cache_modifier='.cg', eviction_policy='evict_last')
+tl.atomic_or(p_int8, 1); tl.atomic_or(p_uint64, 1)
+tl.atomic_add(p_int32, 1, sem='x'); tl.atomic_add(p_int32, 1, scope='x'); tl.where(int32, 1, 2.0)
+tl.where(int1, p_int8, p_int8); tl.where(int1, p_int8, p_int16); tl.maximum(1, 2); tl.exp(1.0)
+tl.dot(m_float16, m_float16, m_float16); tl.dot(m_int8, m_int8, m_int32); tl.dot(m_bfloat16, m_bfloat16, m_bfloat16)
+tl.swizzle2d(int32, s_int32, 8, 8, 2); tl.randn4x(1, int64, 1); tl.multiple_of(int32, 16); tl.cast(1, tl.int8)
+tl.dot_scaled(m_uint8, tl.zeros([32, 2], tl.uint8), 'e2m1', m_uint8, None, 'e2m1')
+tl.dot_scaled(m_float8e5, None, 'e5m2', m_uint8, tl.zeros([32, 1], tl.uint8), 'e4m3')
+tl.dot_scaled(m_uint8, None, 'e2m1', m_bfloat16, None, 'bf16'); tl.dot_scaled(m_uint8, m_uint8, 'e4m3', m_uint8, None, 'e4m3')
+tl.dot_scaled(m_uint8, None, 'e2m1', m_bfloat16, None, 'bf16', lhs_k_pack=False)"""
+
+
+def test_shapes_and_options():
+    assert differences(form.strip() for form in SHAPES.replace("\n", ";").split(";")) == []
