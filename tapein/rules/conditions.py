@@ -3,15 +3,21 @@
 import contextlib
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from sim_engine.dtypes import DTYPES, as_dtype
 from sim_engine.errors import InputError
 
-ORDERINGS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
+    "gt": operator.gt,
+    "gte": operator.ge,
+    "lt": operator.lt,
+    "lte": operator.le,
+}
 OPERATORS = ("eq", "neq", *ORDERINGS, "in")
 
 Value = bool | int | float | str | None
@@ -44,13 +50,14 @@ class Condition:
     operator: str
     operands: tuple[Value, ...]  # one, unless the operator is `in`
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_members", frozenset(map(identity, self.operands)))
+    @cached_property
+    def _members(self) -> frozenset[tuple[bool, Value]]:
+        return frozenset(map(identity, self.operands))
 
     def holds(self, value: Any) -> bool:
         if self.operator in ORDERINGS:
             return is_number(value) and bool(ORDERINGS[self.operator](value, self.operands[0]))
-        is_member = isinstance(value, Value) and identity(value) in vars(self)["_members"]
+        is_member = isinstance(value, Value) and identity(value) in self._members
         return is_member != (self.operator == "neq")
 
 

@@ -83,7 +83,7 @@ def missing_fallback(table: RuleTable, key: str, context: dict[str, Any]) -> Pro
 
 
 def table_name(file: StrPath) -> str:
-    """ "gemm" for any path that ends in gemm.rules.json."""
+    """The name of kernels/rules/gemm.rules.json is gemm."""
     return Path(file).name.strip().lower().removesuffix(".json").removesuffix(".rules")
 
 

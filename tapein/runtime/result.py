@@ -1,6 +1,5 @@
 """What a run found. Everything here is read from the op log and its replay."""
 
-import difflib
 import math
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -17,6 +16,8 @@ from sim_engine.op_log import Expectation, Launch, OpLog
 from sim_engine.statistics import Statistics, combine, launch_statistics
 from sim_engine.units import PS_PER_NS, format_bytes
 from sim_engine.verification import Check
+
+from .unused import find_unused_files
 
 SCHEMA_VERSION = 1
 
@@ -147,7 +148,7 @@ def make_result(engine: Engine, sanitize: bool) -> BenchResult:
     for launch in launches:
         findings += find_out_of_bounds(launch.kernel) if sanitize else ()
         findings += _spills(launch)
-    findings += _unused_files(engine.op_log.about)
+    findings += find_unused_files(engine.op_log.about)
     if not launches:
         message = (
             "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
@@ -168,28 +169,6 @@ def make_result(engine: Engine, sanitize: bool) -> BenchResult:
         dict(engine.op_log.about),
         host,
     )
-
-
-def _unused_files(about: dict[str, Any]) -> list[Finding]:
-    """A file that changed nothing would otherwise pass for one that made no difference."""
-    advice = "no rule of this file fired. Name it like the table that it overrides, and use that table's keys and values."
-    findings = [Finding("unused_rules", "warning", file, 0, advice) for file in about.get("unused_rules", ())]
-    precision = about.get("precision") or {}
-    plan, kernels = precision.get("plan"), {step["kernel"] for step in precision.get("steps", ())}
-    if plan and not kernels:
-        message = "no step asked for its dtypes, so the plan changed nothing. Call dev.precision.resolve in the bench."
-        findings.append(Finding("unused_plan", "warning", plan, 0, message))
-    profiled = {x["kernel"] for x in precision.get("steps", ()) if "profile" in _sources(x)}
-    for entry in precision.get("unused", ()):
-        section, _, name = entry.partition(".")
-        if section == "profiles" and (near := difflib.get_close_matches(name, kernels - profiled, 1, 0.85)):
-            message = f"the profile '{name}' was not used. Did you mean '{near[0]}'?"
-            findings.append(Finding("unused_plan", "warning", plan or "", 0, message))
-    return findings
-
-
-def _sources(step: dict[str, Any]) -> set[str]:
-    return {stage["source"] for stage in step.values() if isinstance(stage, dict)}
 
 
 def _spills(launch: Launch) -> list[Finding]:
