@@ -7,7 +7,8 @@ from sim_engine.errors import DeadlockError, DoesNotFitError, InputError, Kernel
 from sim_engine.findings import Finding
 from sim_engine.progress import report_progress
 
-from .language.host import cdiv, next_power_of_2
+from .language.function import constexpr_function
+from .language.host import TensorDescriptor, cdiv, next_power_of_2
 from .runtime.autotune import Config, autotune, heuristics
 from .runtime.benches import Bench, bench, run
 from .runtime.device import Device
@@ -35,10 +36,12 @@ __all__ = [
     "Size",
     "TapeinError",
     "Tensor",
+    "TensorDescriptor",
     "as_dtype",
     "autotune",
     "bench",
     "cdiv",
+    "constexpr_function",
     "heuristics",
     "jit",
     "load_chip",

@@ -33,7 +33,8 @@ GPU_OPTIONS = frozenset(
     )
 )
 """Launch options that mean nothing on a simulated chip. They are accepted, and named in the result."""
-_CHIP_OPTIONS = ("num_stages", "programs_per_pe")
+_SCHEDULE_OPTIONS = ("num_stages", "programs_per_pe")
+_PLACEMENT_OPTIONS = ("chips", "pinned")
 
 Grid = Sequence[int] | int | Callable[[dict[str, Any]], Any]
 
@@ -91,7 +92,7 @@ class Kernel(KernelFunction):
         device = device_for(name, tensors)
         sizes = _checked_grid(name, grid(arguments | options) if callable(grid) else grid)
         stages, programs_per_pe = (
-            _positive_option(key, (arguments | options).get(key), key in options) for key in _CHIP_OPTIONS
+            _positive_option(key, (arguments | options).get(key), key in options) for key in _SCHEDULE_OPTIONS
         )
 
         def trace(views: dict[str, TensorView]) -> TracedKernel:
@@ -100,7 +101,7 @@ class Kernel(KernelFunction):
                 bound = inspect.BoundArguments(self.signature, values)
                 self.bound_to(active_tracer().launch)(*bound.args, **bound.kwargs)
 
-            kernel = device.trace(name, sizes, body)
+            kernel = device.trace(name, sizes, body, options.get("chips"), bool(options.get("pinned")))
             kernel.num_stages, kernel.programs_per_pe = stages, programs_per_pe
             kernel.constants = {
                 key: _shown(arguments[key]) for key in self.arg_names if key in self.constexprs
@@ -118,7 +119,7 @@ class Kernel(KernelFunction):
         name = self.fn.__name__
         options = {key: value for key, value in kwargs.items() if key not in self.signature.parameters}
         for key in options:
-            if key not in GPU_OPTIONS and key not in _CHIP_OPTIONS:
+            if key not in GPU_OPTIONS and key not in _SCHEDULE_OPTIONS + _PLACEMENT_OPTIONS:
                 raise InputError(f"kernel '{name}' has no parameter '{key}'. {suggest(key, self.arg_names)}")
         try:
             bound = self.signature.bind(

@@ -11,7 +11,8 @@ from typing import Any
 from sim_engine.errors import DoesNotFitError, KernelError, TapeinError
 
 from .. import language
-from ..language import host, types
+from ..language import host
+from ..language.function import constexpr_function
 from ..runtime import autotune
 from ..runtime.kernel import Kernel
 from . import gpu, stand_in_testing
@@ -22,7 +23,7 @@ VERSION = "3.6.0"
 """The newest release of Triton that has both block pointers and tensor descriptors, as the language does."""
 _LANGUAGE_MODULES = (
     *("", ".core", ".standard", ".random", ".math", ".target_info", ".extra", ".extra.libdevice"),
-    *(".extra.cuda", ".extra.cuda.libdevice"),
+    *(".extra.cuda", ".extra.cuda.libdevice", ".extra.hip", ".extra.hip.libdevice"),
 )
 
 
@@ -60,30 +61,13 @@ class TensorWrapper:
         return getattr(self.base, name)
 
 
-@dataclass
-class TensorDescriptor:
-    base: Any
-    shape: Any
-    strides: Any
-    block_shape: Any
-    padding: str = "zero"
-
-    @classmethod
-    def from_tensor(cls, tensor: Any, block_shape: Any, padding: str = "zero") -> "TensorDescriptor":
-        return cls(tensor, tensor.shape, tensor.stride(), block_shape, padding)
-
-
-def _constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: fn(*map(types.unwrap, args), **kwargs)
-
-
 def _host_modules() -> dict[str, dict[str, Any]]:
     functions = {
         **{"jit": jit, "JITFunction": JITFunction, "KernelInterface": Kernel},
         **{
             "reinterpret": TensorWrapper,
             "TensorWrapper": TensorWrapper,
-            "constexpr_function": _constexpr_function,
+            "constexpr_function": constexpr_function,
         },
     }
     tuning = {name: getattr(autotune, name) for name in ("autotune", "heuristics", "Autotuner", "Heuristics")}
@@ -98,7 +82,7 @@ def _host_modules() -> dict[str, dict[str, Any]]:
         "triton.runtime": runtime | driver,
         "triton.compiler.errors": errors,
         "triton.compiler": errors | {"CompiledKernel": gpu.CompiledKernel},
-        "triton.tools.tensor_descriptor": {"TensorDescriptor": TensorDescriptor},
+        "triton.tools.tensor_descriptor": {"TensorDescriptor": host.TensorDescriptor},
         "triton.tools": {},
         "triton.testing": {name: getattr(stand_in_testing, name) for name in stand_in_testing.__all__},
         "triton": {

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -12,6 +11,7 @@ from sim_engine.errors import KernelError
 from .. import language
 from ..language import host, types
 from ..language.function import translate
+from ..language.unsupported import refused
 from ..runtime.kernel import Kernel
 
 _LANGUAGE = "triton.language"
@@ -37,7 +37,7 @@ def translate_triton(value: Any) -> Any:
         return getattr(_named(type(value).__module__, type(value).__name__), value.name, value)
     if "tuple" in kinds:
         return translate(tuple(value))
-    return _dtype(value) if "dtype" in kinds else value
+    return types.to_type(value) if "dtype" in kinds else value
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,7 +56,7 @@ def our_module(name: str) -> Any:
         parts = ["extra", "libdevice"]
     elif parts[:1] == ["extra"]:
         parts = parts[:2]
-    elif parts not in (["math"], ["target_info"]):
+    elif parts not in (["math"], ["random"], ["target_info"]):
         parts = []
     return functools.reduce(lambda module, part: getattr(module, part, None), parts, language)
 
@@ -67,21 +67,7 @@ def _named(module: str, name: str, fallback: Any = None) -> Any:
             return found
         if "libdevice" in module:  # its names do not always mean what the language's do
             break
-    return fallback or unsupported(f"{module}.{name}")
-
-
-def unsupported(name: str) -> Callable[..., Any]:
-    def fail(*args: Any, **kwargs: Any) -> Any:
-        raise KernelError(f"{name} is not supported. docs/language.md lists what is.")
-
-    return fail
-
-
-def _dtype(value: Any) -> Any:
-    for name in ("float8e4b8", "float8e4b15", "float8e5b16", "void"):  # these can only be compared
-        if value is getattr(sys.modules[_LANGUAGE], name, None):
-            return getattr(language, name, value)
-    return types.to_type(value)
+    return fallback or refused(f"{module}.{name}", "docs/language.md lists what is.")
 
 
 def _function(value: Any, compile_time: bool) -> Any:
