@@ -73,6 +73,11 @@ def negate(value: Any) -> Any:
     return ~truth(value) if isinstance(value, Block) else not value
 
 
+def chosen(condition: Any, value: Any) -> Any:
+    """A number that a run-time condition picked is a run-time scalar."""
+    return assign(value, "") if isinstance(condition, Block) else value
+
+
 def value_of(holder: Any) -> Any:
     """`x.value`, where x may be a constexpr that has already been unwrapped."""
     return getattr(holder, "value", holder)

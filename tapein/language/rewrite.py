@@ -155,6 +155,11 @@ class _Rewriter(ast.NodeTransformer):
             else node
         )
 
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        condition, node.test = self._held(node.test)
+        return _call("chosen", node, condition, node)
+
     def visit_List(self, node: ast.List) -> ast.expr:
         self.generic_visit(node)
         return _call("Items", node, node) if isinstance(node.ctx, ast.Load) else node

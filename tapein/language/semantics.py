@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import reduce
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,16 @@ class Block(Dynamic):
 
     def __init__(self, node: Node, dtype: dtype, origin: TensorView | None = None) -> None:
         self.node, self.dtype, self.shape, self.origin = node, dtype, node.shape, origin
+
+    if TYPE_CHECKING:
+
+        def _operator(self, other: Any) -> "Block": ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __lshift__ = __rshift__ = (
+            _operator
+        )
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __and__ = __or__ = __xor__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
 
     @property
     def type(self) -> "types.dtype | block_type":

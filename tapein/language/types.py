@@ -162,7 +162,7 @@ class _Unmodelled(dtype):
 float8e4b8, float8e4b15 = _Unmodelled("fp8e4b8", 3, 8), _Unmodelled("fp8e4b15", 3, 15)
 float8e5b16 = _Unmodelled("fp8e5b16", 2, 16)
 
-_UNMODELLED = {found.name: found for found in (float8e4b8, float8e4b15, float8e5b16)}
+UNMODELLED = {found.name: found for found in (float8e4b8, float8e4b15, float8e5b16)}
 _BY_ELEMENT = {found.element: found for found in list(globals().values()) if type(found) is dtype}
 
 
@@ -177,7 +177,7 @@ def to_type(spelling: Any) -> dtype:
         return spelling.element_ty
     if hasattr(spelling, "element_ty") and spelling.is_ptr():
         return pointer_type(spelling.element_ty)
-    return _UNMODELLED.get(getattr(spelling, "name", "")) or _BY_ELEMENT[as_dtype(spelling)]
+    return UNMODELLED.get(getattr(spelling, "name", "")) or _BY_ELEMENT[as_dtype(spelling)]
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> dtype:

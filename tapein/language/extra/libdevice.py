@@ -1,7 +1,6 @@
 """CUDA's math library. The `fast_` functions give the exact function's value, at the same cost."""
 
 import math as _math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +65,10 @@ def hypot(x: Any, y: Any) -> Block:
     a, b = float_operands("libdevice.hypot", x, y)
     wide_a, wide_b = convert(a, types.float64), convert(b, types.float64)  # the squares may overflow fp32
     return convert(sqrt(fma(wide_a, wide_a, wide_b * wide_b)), a.dtype)
+
+
+def rhypot(x: Any, y: Any) -> Block:
+    return 1 / hypot(x, y)
 
 
 def normcdf(x: Any) -> Block:
@@ -179,14 +182,18 @@ nearbyint, scalbn, isfinited, sqrt_rn, rsqrt_rn, fma_rn = rint, ldexp, finitef, 
 fast_sinf, fast_cosf, fast_tanf, fast_tanhf, fast_powf, fast_dividef = sin, cos, tan, tanh, pow, div_rn
 fast_expf, fast_exp10f, fast_logf, fast_log2f, fast_log10f = exp, exp10, log, log2, log10
 
-_NOT_MODELLED = re.compile(
-    r"\w+_r[zdu]|[jy][01n]|cyl_bessel_i[01]|r?norm[34]d|erfcx|erfcinv|normcdfinv|tgamma|rhypot|rcp64h"
-    r"|byte_perm|mul24|brev|sad|r?hadd|hiloint2double|double2(lo|hi)int"
+_DIRECTED = (
+    "add sub mul div rcp sqrt fma double2float int2float uint2float ll2float ull2float ll2double ull2double"
 )
+_OTHERS = """j0 j1 jn y0 y1 yn cyl_bessel_i0 cyl_bessel_i1 norm3d norm4d rnorm3d rnorm4d erfcx erfcinv normcdfinv
+tgamma rcp64h byte_perm mul24 brev sad hadd rhadd hiloint2double double2loint double2hiint"""
+for _name in [
+    *(f"{name}_{mode}" for name in _DIRECTED.split() for mode in ("rz", "rd", "ru")),
+    *_OTHERS.split(),
+]:
+    globals()[_name] = refused(f"libdevice.{_name}", "docs/language.md lists the functions that are.")
 
 
 def __getattr__(name: str) -> Any:
-    if _NOT_MODELLED.fullmatch(name):
-        return refused(f"libdevice.{name}", "docs/language.md lists the functions that are.")
     advice = suggest(name, [known for known in globals() if not known.startswith("_")])
     raise AttributeError(f"libdevice has no '{name}'. {advice if '?' in advice else 'See docs/language.md.'}")

@@ -6,7 +6,9 @@ import re
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
+from language_harness import define, kernel_source
 
 import tapein
 import tapein.language as ours
@@ -220,3 +222,85 @@ tl.dot_scaled(m_uint8, None, 'e2m1', m_bfloat16, None, 'bf16', lhs_k_pack=False)
 
 def test_shapes_and_options():
     assert differences(form.strip() for form in SHAPES.replace("\n", ";").split(";")) == []
+
+
+STATEMENTS = [
+    "a = 2.0\nr = h * a",
+    "a: tl.constexpr = 2.0\nr = h * a",
+    "a, b = 2.0, 3\nr = h * a",
+    "a = WIDTH\nr = tl.arange(0, a)",
+    "r = 2**31",
+    "r = 1e-50",
+    "r = h * (2.0 if n > 0 else 3.0)",
+    "r = h * (2.0 if WIDTH > 0 else 3.0)",
+    "r = h * twice(1.0)",
+    "r = h * same(1.0)",
+    "r = h * float('inf')",
+    "r = (h > 0) and (n > 0)",
+    "r = (h > 0) or False",
+    "r = not (h > 0)",
+    "r = min(h, 3)",
+    "r = max(h, n, 3)",
+    "r = h.to(tl.int8) + min(WIDTH, 3)",
+    "r = h.reshape([1] + h.shape)",
+    "r = h.to(tl.int8) + h.shape[0]",
+    "r = h.to(tl.int8) + h.numel",
+    "r = h.to(tl.int8) + tl.cdiv(WIDTH, 2)",
+    "r = h ** 2",
+    "r = h\nr += 1.5",
+    "r = h\nr /= 2",
+    "r = n\nif h > 0:\n    r = n + 1",
+    "r = n\nif tl.arange(0, 1) == 0:\n    r = n + 1",
+    "r = n\nif n:\n    r = n + 1",
+    "r = 0\nfor i in range(n):\n    r += i",
+    "r = 0\nfor i in range(n.to(tl.int64)):\n    r += i",
+    "r = 0\nfor i in range(n.to(tl.int8)):\n    r += i",
+    "r = 0\nfor i in range(n * 1.0):\n    r += 1",
+    "r = 0.0\nfor i in range(WIDTH):\n    r += h",
+    "r = 0.0\nfor i in tl.static_range(WIDTH):\n    r += h",
+    "r = 0\nfor i in tl.static_range(n):\n    r += 1",
+    "r = 0\nwhile r < n:\n    r += 1",
+    "r = 0\nwhile r < n:\n    r += 1.0",
+    "r = 0\nfor i in range(n):\n    break",
+    "r = 0\nfor i in range(n):\n    if n > 9:\n        return",
+    "r = n + PLAIN",
+    "r = x\nfor i in range(n):\n    r += n",
+]
+HELPERS = """
+@jit
+def twice(a):
+    b = a * 2
+    return b
+
+@jit
+def same(a):
+    return a
+"""
+
+
+def outcome_of(body, jit, tl, mark, run, refusals):
+    """The type of `r` after `body`."""
+    found = []
+    text = kernel_source(["x", "n"], f"h = tl.load(x + tl.arange(0, 4))\n{body}\nnote(r)")
+    note = mark(lambda value, _semantic=None: found.append(describe(value)))
+    try:
+        run(define(HELPERS + text, jit, tl=tl, note=note, WIDTH=tl.constexpr(4), PLAIN=4)["kernel"])
+    except refusals:
+        return REFUSED
+    return found[-1]
+
+
+@pytest.mark.parametrize("body", STATEMENTS)
+def test_statements(body):
+    def compile_only(kernel):
+        compile_front_end(kernel, {"x": "*fp16", "n": "i32"}, {})
+
+    def launch(kernel):
+        with tapein.Device():
+            kernel[1](np.ones(4, np.float16), 3)
+
+    with warnings.catch_warnings(action="ignore"):
+        expected = outcome_of(
+            body, triton.jit, theirs, theirs.core.builtin, compile_only, triton.CompilationError
+        )
+    assert outcome_of(body, tapein.jit, ours, lambda note: note, launch, tapein.KernelError) == expected

@@ -1,0 +1,76 @@
+"""The table of names in docs/language.md. `python -m tapein.language.reference` prints it."""
+
+import inspect
+from collections import defaultdict
+from types import ModuleType
+from typing import Any
+
+from .. import language
+from .extra import cuda, libdevice
+from .semantics import Block
+from .types import UNMODELLED, dtype
+
+_REFUSED = "Fails when reached"
+_GROUPS = {
+    "types": "Types",
+    "creation": "Making blocks",
+    "loops": "Loops",
+    "memory": "Memory",
+    "windows": "Block pointers, descriptors",
+    "shapes": "Shapes",
+    "math": "Elementwise",
+    "operators": "Elementwise",
+    "semantics": "Elementwise",
+    "reductions": "Reductions, scans",
+    "combining": "With your function",
+    "lanewise": "With your function",
+    "sorting": "Sorts, lookups",
+    "matrix": "Matrix unit",
+    "scaled": "Matrix unit",
+    "random": "Random numbers",
+    "remote": "Between chips",
+    "debugging": "Debugging",
+    "function": "Compile time",
+    "hints": "Hints (no effect)",
+    "unsupported": _REFUSED,
+}
+# What libdevice imports to build its functions.
+_HELPERS = {"apply", "cast", "convert", "float_function", "float_operands", "maximum", "promote", "refused"}
+_HELPERS |= {"suggest", "to_block", "umulhi", "where"}
+
+
+def _group(value: Any) -> str:
+    if isinstance(value, dtype) and value.name in UNMODELLED:
+        return _REFUSED
+    if inspect.isclass(value) and value.__module__.endswith(("semantics", "builtins")):
+        return "Types"
+    package, _, module = getattr(value, "__module__", "").rpartition(".")
+    return _GROUPS.get(module, "Other") if package == language.__name__ else ""
+
+
+def _public(holder: Any) -> dict[str, Any]:
+    members = vars(holder).items()
+    return {name: x for name, x in members if not name.startswith("_") and not isinstance(x, ModuleType)}
+
+
+def names_by_group() -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = defaultdict(list, {title: [] for title in _GROUPS.values()})
+    for name, value in _public(language).items():
+        if group := _group(value):
+            groups[group].append(name)
+    for prefix, module in (("libdevice", libdevice), ("cuda", cuda), ("target_info", language.target_info)):
+        for name, value in _public(module).items():
+            if inspect.isfunction(value) and name in getattr(module, "__all__", {name} - _HELPERS):
+                refused = _group(value) == _REFUSED
+                groups[f"`{prefix}`" + f": {_REFUSED.lower()}" * refused].append(name)
+    groups["Attributes and methods of blocks"] = sorted(_public(Block).keys() - {"node", "origin"})
+    return {title: sorted(names) for title, names in groups.items() if names}
+
+
+def table() -> str:
+    rows = [f"| {title} | `{'` `'.join(names)}` |" for title, names in names_by_group().items()]
+    return "\n".join(["| Group | Names |", "|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    print(table())
