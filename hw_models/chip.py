@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 FORMAT_VERSION = 1
 MOST_PES = 4096
+MOST_CHIPS = 64
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -50,6 +51,7 @@ class Pe(Section):
 
     count: Count = _key(16, "PEs on the chip", le=MOST_PES)
     tcm_kib: Rate = _key(2048, "scratchpad of each PE")
+    tcm_bytes_per_cycle: Rate = _key(512, "speed of the TCM's port for resident tensors")
     register_kib: Amount = _key(0, "register file; if above 0, the TCM holds only loaded dot operands")
     spill_bytes_per_cycle: Rate = _key(64, "speed of moving values that overflow the register file")
     max_programs: Count = _key(8, "programs resident on a PE at once, room permitting", le=64)
@@ -57,6 +59,7 @@ class Pe(Section):
         3, "buffers for a load in a loop, room permitting, if the kernel does not say", le=64
     )
     dispatch_cycles: Amount = _key(20, "delay before each program starts")
+    code_fetch_ns: Amount = _key(0, "start-up of a launch, for each distinct op in its kernel's code")
 
 
 class Matrix(Section):
@@ -70,6 +73,8 @@ class Matrix(Section):
     )
     overlap_folds: bool = _key(True, "whether a fold fills while the one before it drains")
     sustained: Rate = _key(1.0, "share of the clock that the unit holds under load", le=1)
+    skips_padding: bool = _key(True, "whether masked rows and columns of a dot are free")
+    vector_share: Amount = _key(0, "share of the vector unit's work during which this unit stalls", le=1)
     rate_8bit: Rate = _key(2.0, "products per cell per cycle on 8-bit inputs; 16-bit inputs make 1")
     rate_32bit: Rate = _key(0.25, "the same on 32-bit inputs")
     rate_64bit: Rate = _key(0.0625, "the same on 64-bit inputs")
@@ -97,8 +102,8 @@ class Dma(Section):
 class Noc(Section):
     """The network between the PEs and the memory ports."""
 
-    topology: Annotated[Literal["mesh", "torus", "ring", "crossbar"], _Word] = _key(
-        "mesh", "mesh, torus, ring or crossbar"
+    topology: Annotated[Literal["mesh", "torus", "one_way_tori", "ring", "crossbar"], _Word] = _key(
+        "mesh", "mesh, torus, one_way_tori (one for reads, one for writes), ring or crossbar"
     )
     rows: Count | None = _key(None, "rows of a mesh or torus; follows pe.count unless given")
     cols: Count | None = _key(None, "columns of a mesh or torus; follows pe.count unless given")
@@ -119,6 +124,7 @@ class Hbm(Section):
 
     stacks: Count = _key(4, "stacks or packages", le=256)
     bandwidth_gb_s: Rate = _key(1640, "total peak speed, in 10^9 bytes a second")
+    sustained: Rate = _key(1.0, "share of the peak that the controllers reach between refreshes", le=1)
     capacity_gib: Rate = _key(64, "total capacity")
     channels: Count = _key(32, "total independent channels", le=4096)
     ports_per_stack: Count = _key(2, "places where each stack joins the NoC", le=64)
@@ -144,7 +150,29 @@ class Hbm(Section):
 
     @property
     def sustained_bytes_per_ns(self) -> float:
-        return self.bandwidth_gb_s * (1 - self.refresh_ns / self.refresh_interval_ns)
+        return self.bandwidth_gb_s * self.sustained * (1 - self.refresh_ns / self.refresh_interval_ns)
+
+
+class System(Section):
+    """Several chips of this kind, and the links between them."""
+
+    chips: Count | None = _key(
+        None, "chips in the system; as many as a bench uses unless given", le=MOST_CHIPS
+    )
+    topology: Annotated[Literal["ring", "mesh", "torus", "switch"], _Word] = _key(
+        "ring", "ring, mesh, torus or switch"
+    )
+    link_gb_s: Rate = _key(100, "speed of each link in each direction")
+    link_efficiency: Rate = _key(1.0, "share of a link's bytes that are payload", le=1)
+    link_latency_ns: Amount = _key(500, "latency of each link")
+    launch_skew_ns: Amount = _key(0, "extra launch overhead when a launch spans chips")
+
+
+class Parts(Section):
+    """Your own models of parts, each named by its entry point in the group tapein.parts."""
+
+    matrix: str = _key("", "replaces the matrix unit")
+    vector: str = _key("", "replaces the vector unit")
 
 
 class Chip(Section):
@@ -160,6 +188,8 @@ class Chip(Section):
     noc: Noc = Noc()
     cache: Cache = Cache()
     hbm: Hbm = Hbm()
+    system: System = System()
+    parts: Parts = Parts()
     sources: dict[str, str] = _key({}, "where each key's value comes from")
     fitted: tuple[str, ...] = _key((), "keys that were fitted to measurements")
 

@@ -168,7 +168,7 @@ def _section_lines(section: Section, prefix: str, chip: Chip) -> list[str]:
         if isinstance(value, Section | dict) or value == ():
             continue
         if value is None:
-            setting = f"# {name} = {chip.mesh_shape[name == 'cols']}"
+            setting = f"# {name} = {chip.mesh_shape[name == 'cols'] if prefix == 'noc.' else 8}"
         else:
             setting = f"{name} = {_literal(value)}"
         fitted = " (fitted)" if prefix + name in chip.fitted else ""

@@ -9,14 +9,19 @@ import numpy as np
 from sim_engine.access import Access, unique_rows
 from sim_engine.program import Group, TracedKernel
 from sim_engine.rounding import Array
-from sim_engine.runs import traffic
-from sim_engine.tensors import Buffer
+from sim_engine.runs import byte_runs, traffic
+from sim_engine.tensors import IN_HBM, Buffer
 
 from .chip import Chip
 from .hbm import Dram, Spread
 
 # Odd multipliers that mix a tile's address and shape into one 64-bit name.
 _MIX = np.int64(0x2545F4914F6CDD1D)
+
+_FIRST = np.zeros(1, np.int64)
+
+Shards = tuple[tuple[int, int], ...]
+"""The shards that a transfer reaches, and its bytes in each."""
 
 
 class Transfer(NamedTuple):
@@ -26,6 +31,19 @@ class Transfer(NamedTuple):
     covered_bytes: int  # moved, with the gaps inside runs
     runs: int
     spread: Spread | None  # under plain interleave
+    shards: Shards = ()  # unless it all lies in the HBM of the launch's only chip
+
+    def is_in_hbm_of(self, chip: int) -> bool:
+        return all(self.buffer.copies(shard) == ((chip, IN_HBM),) for shard, _ in self.shards)
+
+    @property
+    def hbm_bytes(self) -> int:
+        """A write reaches every copy. A read takes one, from a TCM if there is one there."""
+        total = 0 if self.shards else self.nbytes
+        for shard, nbytes in self.shards:
+            in_hbm = [pe == IN_HBM for _, pe in self.buffer.copies(shard)]
+            total += nbytes * (sum(in_hbm) if self.is_write else all(in_hbm))
+        return total
 
 
 @dataclass
@@ -39,6 +57,7 @@ class GroupTransfers:
 class Transfers:
     def __init__(self, kernel: TracedKernel, chip: Chip, dram: Dram) -> None:
         self._granule, self._dram = chip.hbm.request_bytes, dram
+        self._chips, self.has_shards = kernel.chips, False
         self._named = chip.cache.size_mib > 0
         self._numbers: dict[Transfer, int] = {}
         self._plain: dict[tuple[object, ...], Array] = {}
@@ -59,27 +78,34 @@ class Transfers:
             access = op.access
             if access is None:
                 continue
-            found.kinds[index] = self._kinds_of(access, len(group), op.writes_memory)
+            found.kinds[index] = self._kinds_of(access, len(group), op.writes_memory or op.name == "signal")
             if self._named:
                 found.tiles[index] = _tile_names(access)
-            if not op.writes_memory:
+            if op.name == "load":
                 buffer, item = access.tensor.buffer, access.dtype.itemsize
                 low, high = self.reach.get(buffer, (buffer.nbytes, 0))
                 self.reach[buffer] = min(low, max(access.low * item, 0)), max(high, access.high * item)
         return found
 
     def _kinds_of(self, access: Access, count: int, is_write: bool) -> Array:
-        alike = access.mask is None and access.is_strided and self._dram.is_hashed
-        key = access.tensor.buffer, is_write, access.dtype, access.shape, access.strides
+        buffer = access.tensor.buffer
+        is_placed = bool(buffer.homes) or self._chips != (buffer.chip,)
+        self.has_shards |= is_placed
+        alike = access.mask is None and access.is_strided and self._dram.is_hashed and not is_placed
+        key = buffer, is_write, access.dtype, access.shape, access.strides
         if alike and key in self._plain:
             return self._plain[key]
         columns = list(traffic(access, count, self._granule))
         spreads: list[Spread] | list[None] = [None]
-        which = np.zeros(1, np.int64)
+        which = _FIRST
         if not self._dram.is_hashed:
             spreads, which = self._dram.spreads(access, count, is_write)
-        rows, inverse = unique_rows([*columns, which])
-        kinds = [Transfer(key[0], is_write, row[0], row[1], row[2], spreads[row[3]]) for row in rows]
+        splits, split_of = _split_by_shard(access, count, columns[0]) if is_placed else ([()], _FIRST)
+        rows, inverse = unique_rows([*columns, which, split_of])
+        kinds = [
+            Transfer(buffer, is_write, row[0], row[1], row[2], spreads[row[3]], splits[row[4]])
+            for row in rows
+        ]
         numbers = np.array([self._numbers.setdefault(kind, len(self._numbers)) for kind in kinds], np.int32)
         if alike:
             self._plain[key] = numbers
@@ -91,7 +117,7 @@ class Transfers:
         for group, transfers in zip(self._kernel.groups, self.groups):
             for index, tiles in transfers.tiles.items():
                 op, kinds = group.ops[index], transfers.kinds[index]
-                if op.access and not op.writes_memory:
+                if op.access and op.name == "load" and not op.access.tensor.buffer.homes:
                     names, first = np.unique(tiles, return_index=True)
                     found[op.access.tensor.buffer].append((names, self.nbytes[kinds[first % len(kinds)]]))
         distinct = {}
@@ -99,6 +125,28 @@ class Transfers:
             names, first = np.unique(np.concatenate([names for names, _ in pairs]), return_index=True)
             distinct[buffer] = names, np.concatenate([sizes for _, sizes in pairs])[first]
         return distinct
+
+
+def _split_by_shard(access: Access, count: int, nbytes: Array) -> tuple[list[Shards], Array]:
+    """The distinct ways in which programs' bytes fall on the shards, and a column that says which is whose."""
+    buffer, item = access.tensor.buffer, access.dtype.itemsize
+    size, last = max(buffer.shard_bytes, 1), max(len(buffer.homes) - 1, 0)
+    lows, highs = access.spans(count)
+    low, high = (np.clip(np.clip(x, 0, buffer.nbytes) * item // size, 0, last) for x in (lows, highs - 1))
+    keys, which = unique_rows([low, nbytes])
+    splits: list[Shards] = [((shard, total),) for shard, total in keys]
+    straddlers = np.flatnonzero(np.broadcast_to(low < high, count))
+    if len(straddlers):
+        which = np.broadcast_to(which, count).copy()
+        edges = np.arange(last + 2) * size
+    for row in straddlers.tolist():
+        runs = byte_runs(access.select(slice(row, row + 1)), 1)
+        below = np.array([np.clip(edge - runs.starts, 0, runs.stops - runs.starts).sum() for edge in edges])
+        # Lanes that repeat an address are in the runs twice, but are asked for once.
+        held = np.diff(below * int(nbytes[row % len(nbytes)]) // max(below[-1], 1))
+        which[row] = len(splits)
+        splits.append(tuple((shard, int(held[shard])) for shard in np.flatnonzero(held).tolist()))
+    return splits, which
 
 
 def _tile_names(access: Access) -> Array:

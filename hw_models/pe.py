@@ -5,69 +5,32 @@ free. A process spends an event only where time order matters: when it issues a 
 competes with a neighbour for a unit. Processes due at the same instant run in order of rank.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import simpy
 
 from sim_engine.timing import Limit, Unit
 
-from .memory_system import HIT, MemorySystem, Route
+from .dispatch import Program
+from .gates import Alarm, Gates, Process
+from .memory_system import HIT, MemorySystem
 from .program_plan import ProgramPlan
-
-Process = Generator[simpy.Event, Any, Any]
-Program = tuple[ProgramPlan, int]  # and its row in the plan's group
+from .servers import Route
 
 _DMA = int(Unit.DMA)
 _BEHIND_A_MISS = int(Limit.HBM) + HIT
 
 
-class Alarm(simpy.Event):
-    """A timeout that one process uses again and again, and that breaks ties by the process's rank."""
-
-    def __init__(self, env: simpy.Environment, rank: int) -> None:
-        super().__init__(env)
-        self._ok, self._value, self.rank = True, None, rank
-
-    def after(self, delay: float) -> "Alarm":
-        self.callbacks = []
-        self.env.schedule(self, self.rank, delay)  # type: ignore[arg-type]
-        return self
-
-
-class Turns:
-    """Holds a transfer back until those of other programs that the tracer saw before it have been issued."""
-
-    def __init__(self, env: simpy.Environment, gap_ps: float) -> None:
-        self.env, self.gap_ps = env, gap_ps
-        self._issued: dict[tuple[int, int], simpy.Event] = {}
-
-    def issued(self, program: int, op: int) -> simpy.Event:
-        if (program, op) not in self._issued:
-            self._issued[program, op] = self.env.event()
-        return self._issued[program, op]
-
-    def take(self, plan: ProgramPlan, row: int, op: int, alarm: Alarm) -> Process:
-        earliest = self.env.now
-        for earlier in plan.group.ops[op].after:
-            earliest = max(earliest, (yield self.issued(*earlier)) + self.gap_ps)
-        if earliest > self.env.now:
-            yield alarm.after(earliest - self.env.now)
-        self.issued(int(plan.group.programs[row]), op).succeed(self.env.now)
-
-
 class Pe:
-    def __init__(self, env: simpy.Environment, index: int, memory: MemorySystem, turns: Turns | None) -> None:
-        self.env, self.index, self.memory, self.turns = env, index, memory, turns
+    def __init__(self, env: simpy.Environment, index: int, memory: MemorySystem, gates: Gates | None) -> None:
+        self.env, self.index, self.memory, self.gates = env, index, memory, gates
         self.free_ps = [0.0, 0.0]  # of the matrix and vector units
 
-    def run_slot(
-        self, slot: int, rank: int, next_program: Callable[[], Program | None], dispatch_ps: float
-    ) -> Process:
+    def run_slot(self, slot: int, rank: int, programs: Iterator[Program], dispatch_ps: float) -> Process:
         """Run programs one after another in one of the PE's places, for as long as there are any."""
         alarm = Alarm(self.env, rank)
-        while (program := next_program()) is not None:
-            plan, row = program
+        for plan, row in programs:
             plan.pe[row], plan.slot[row], plan.begin_ps[row] = self.index, slot, self.env.now + dispatch_ps
             yield alarm.after(dispatch_ps)
             finish = yield from self._run_program(plan, row, alarm)
@@ -75,8 +38,8 @@ class Pe:
 
     def _run_program(self, plan: ProgramPlan, row: int, alarm: Alarm) -> Process:
         # This loop is most of Phase 1's host time, hence the local names.
-        free, serve, after, turns = self.free_ps, self.memory.serve, alarm.after, self.turns
-        routes, cache = self.memory.routes(self.index), self.memory.cache
+        free, serve, after, gates = self.free_ps, self.memory.servers.serve, alarm.after, self.gates
+        routes, cache = self.memory.routes(self.index), self.memory.cache_of(self.index)
         tiles: Iterator[int] = iter(plan.tiles[row].tolist())
         if cache is not None:
             hit_routes, find, touch = (
@@ -105,9 +68,18 @@ class Pe:
                 free[unit] = end = (ready if ready > free[unit] else free[unit]) + cost
                 ends.append(end)
                 continue
-            if turns is not None:
-                yield from turns.take(plan, row, plan.order[len(ends)], alarm)
-                now = self.env.now
+            if gates is not None:
+                index = plan.order[len(ends)]
+                if plan.group.ops[index].is_sync:
+                    issues.append(now)
+                    ends.append((yield from self._synchronise(gates, plan, row, index, routes[cost], alarm)))
+                    limits.append(Limit.SEMAPHORE)
+                    next(tiles, None)
+                    now = self.env.now
+                    continue
+                if gates.kernel.cooperative:
+                    yield from gates.take_turn(plan, row, index, alarm)
+                    now = self.env.now
             issues.append(now)
             line = None
             if cache is not None:
@@ -125,12 +97,23 @@ class Pe:
                 if route.bursts == 1 or tile in cache.lines:  # type: ignore[union-attr]
                     touch(tile)
                 end, limit = (line[0], _BEHIND_A_MISS) if line[0] > end else (end, limit + HIT)
-            elif cache is not None:
+            elif cache is not None and route.cached:
                 cache.insert(tile, (end, self.memory.fetched_bytes[cost], kinds[cost].buffer))
             ends.append(end)
             limits.append(limit)
         plan.end_ps[row], plan.issue_ps[row], plan.limit[row] = ends, issues, limits
         return max(ends, default=now)
+
+    def _synchronise(
+        self, gates: Gates, plan: ProgramPlan, row: int, index: int, route: Route, alarm: Alarm
+    ) -> Process:
+        """Returns when a signal arrives, or when a wait is over."""
+        if plan.group.ops[index].name == "wait":
+            yield from gates.wait(plan, row, index, route.latency_ps // 2 + 1, alarm)
+            return self.env.now
+        arrival_ps, _ = self.memory.servers.serve(route, self.env.now)
+        gates.signal(plan, row, index, arrival_ps)
+        return arrival_ps
 
     def _stream(self, route: Route, alarm: Alarm) -> Process:
         """A transfer longer than the DMA window: each burst waits for the one two before it."""
@@ -138,6 +121,6 @@ class Pe:
         for _ in range(route.bursts):
             if in_flight[0] > self.env.now:
                 yield alarm.after(in_flight[0] - self.env.now)
-            end, limit = self.memory.serve(route, self.env.now)
+            end, limit = self.memory.servers.serve(route, self.env.now)
             in_flight = [in_flight[1], end]
         return end, limit

@@ -54,7 +54,7 @@ class ProgramPlan:
             self.tiles[:, column] = transfers.tiles[op]
         # Written by the event loop, in order of issue.
         self.pe, self.slot, self.begin_ps = (
-            np.zeros(count, np.int32),
+            np.full(count, -1, np.int32),
             np.zeros(count, np.uint8),
             np.zeros(count),
         )

@@ -1,13 +1,15 @@
 """What a compiler would decide for a group: the order of issue, prefetch depth and room for values."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from sim_engine.errors import DoesNotFitError
-from sim_engine.hazards import earlier_conflicts
+from sim_engine.hazards import earlier_conflicts, written_buffers
 from sim_engine.program import Group, Site, TracedKernel
+from sim_engine.tensors import Buffer
 from sim_engine.timing import Placement, Unit
 from sim_engine.units import format_bytes
 
@@ -25,7 +27,8 @@ class Schedule:
 
 def schedule_group(group: Group, kernel: TracedKernel, chip: Chip) -> Schedule:
     """The deepest prefetch that fits, unless the kernel names its own."""
-    planner = _Planner(group, kernel.cooperative, chip.register_bytes > 0)
+    planner = _Planner(group, kernel, chip.register_bytes > 0)
+    room = chip.tcm_bytes - kernel.resident_bytes
     depths = (
         [kernel.num_stages] if kernel.num_stages else range(chip.pe.stages if planner.loops else 1, 0, -1)
     )
@@ -34,18 +37,19 @@ def schedule_group(group: Group, kernel: TracedKernel, chip: Chip) -> Schedule:
         order, layout = planner.plan(stages, hoist)
         # Fewer stages cannot save registers where all staged loads lie in the TCM.
         may_spill = not hoist or not planner.loads_to_registers
-        if layout.tcm_bytes <= chip.tcm_bytes and (may_spill or layout.register_bytes <= chip.register_bytes):
+        if layout.tcm_bytes <= room and (may_spill or layout.register_bytes <= chip.register_bytes):
             return Schedule(order, planner.placement(layout, stages, chip.register_bytes))
+    taken = f" beside {format_bytes(kernel.resident_bytes)} of resident tensors" * bool(kernel.resident_bytes)
     fewer = "lower num_stages, " if stages > 1 else ""
     raise DoesNotFitError(
         f"{group.ops[0].site.file}: kernel '{kernel.name}' needs {format_bytes(layout.tcm_bytes)} of TCM, but a PE "
-        f"has {format_bytes(chip.tcm_bytes)}. What fills it:\n{describe_peak(group.ops, layout)}\n"
+        f"has {format_bytes(room)}{taken}. What fills it:\n{describe_peak(group.ops, layout)}\n"
         f"Use smaller blocks, {fewer}or raise pe.tcm_kib."
     )
 
 
 class _Planner:
-    def __init__(self, group: Group, cooperative: bool, has_registers: bool) -> None:
+    def __init__(self, group: Group, kernel: TracedKernel, has_registers: bool) -> None:
         self.ops = ops = group.ops
         self.units = [_DMA if op.access else _MATRIX if op.name == "dot" else _VECTOR for op in ops]
         self.readers: list[list[int]] = [[] for _ in ops]
@@ -59,8 +63,8 @@ class _Planner:
             self.needs.append([*used, *op.guards, *conflicts.get(index, ())])
             if op.name == "load":
                 self.visits[op.site].append(index)
-        if cooperative:
-            self._fence_synchronisation()
+        if kernel.cooperative or any(op.is_sync for op in ops):
+            self._add_fences(written_buffers(kernel))
         self.loops = any(len(visits) > 1 for visits in self.visits.values())
         fed = {operand.source for op in ops if op.name == "dot" for operand in op.operands[:2]}
         self.in_registers = [
@@ -68,19 +72,23 @@ class _Planner:
         ]
         self.loads_to_registers = any(self.in_registers[visits[0]] for visits in self.visits.values())
 
-    def _fence_synchronisation(self) -> None:
-        """An op that other programs can see waits for the transfers before it, and holds back the rest."""
-        since: list[int] = []
-        fence: list[int] = []
+    def _add_fences(self, written: Collection[Buffer]) -> None:
+        """A signal waits for the accesses before it, a wait holds back those after it, and an atomic does
+        both. Tensors that the launch only reads cannot tell, so their loads go ahead."""
+        unreleased: list[int] = []
+        acquired: list[int] = []
         for index, op in enumerate(self.ops):
-            if op.access is None:
+            if op.access is None or not (op.is_sync or op.access.tensor.buffer in written):
                 continue
-            self.needs[index] += fence
-            if op.name == "atomic" or op.after or op.attrs.get("shared"):
-                self.needs[index] += since
-                since, fence = [], [index]
-            else:
-                since.append(index)
+            self.needs[index] += acquired
+            both = op.name == "atomic" or op.attrs.get("shared")
+            if both or op.name == "signal":
+                self.needs[index] += unreleased
+                unreleased = []
+            elif not op.is_sync:
+                unreleased.append(index)
+            if both or op.name == "wait":
+                acquired = [index]
 
     def plan(self, stages: int, hoist: bool) -> tuple[list[int], Layout]:
         takes_over = {}

@@ -7,6 +7,7 @@ if all of it is still held.
 
 from collections import Counter, OrderedDict
 
+from sim_engine.rounding import Array
 from sim_engine.tensors import Buffer
 
 from .dma import Transfers
@@ -23,9 +24,9 @@ class SharedCache:
         self.held_bytes = sum(line[1] for line in self.lines.values())
         self.shares: dict[Buffer, float] = {}
 
-    def prepare(self, transfers: Transfers) -> None:
+    def prepare(self, transfers: Transfers, distinct: dict[Buffer, tuple[Array, Array]]) -> None:
         """Find how far tiles overlap, and let those of warm buffers hit."""
-        for buffer, (names, sizes) in transfers.distinct_tiles().items():
+        for buffer, (names, sizes) in distinct.items():
             low, high = transfers.reach[buffer]
             share = self.shares[buffer] = min(
                 1.0, max(min(high, buffer.nbytes) - low, 0) / max(int(sizes.sum()), 1)

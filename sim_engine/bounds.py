@@ -6,13 +6,13 @@ import numpy as np
 
 from .access import Access
 from .findings import Finding
-from .program import Site, TracedKernel, format_program
+from .program import Site, TracedKernel
 from .rounding import Array
 from .tensors import TensorView
 from .units import format_shape
 
 _LANES_AT_ONCE = 1 << 20
-_VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
+_VERBS = {"load": "reads", "store": "writes", "atomic": "updates", "signal": "signals", "wait": "waits for"}
 
 
 def find_out_of_bounds(kernel: TracedKernel) -> list[Finding]:
@@ -24,7 +24,7 @@ def find_out_of_bounds(kernel: TracedKernel) -> list[Finding]:
                 continue
             stray = _first_stray_lane(op.access, len(group))
             if stray is not None:
-                program = format_program(kernel.grid, group.programs[stray[0]])
+                program = kernel.describe(group.programs[stray[0]])
                 found[key] = _finding(op.site, f"program {program} {_VERBS[op.name]}", op.access, stray[1])
     return list(found.values())
 

@@ -8,19 +8,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .capacity import Occupancy
 from .data_executor import DataExecutor
-from .errors import DoesNotFitError
 from .hazards import written_buffers
 from .memory_store import MemoryStore
 from .op_log import Allocate, Expectation, Free, HostWrite, Launch, OpLog
 from .program import TracedKernel
 from .rounding import Array
-from .tensors import Buffer, TensorView
+from .tensors import IN_HBM, Buffer, Place, TensorView
 from .timing import LaunchTiming
-from .units import PS_PER_NS, format_bytes
+from .units import PS_PER_NS
 
 _ALIGNMENT_BYTES = 4096
-_PHASE1_STATE = ("now_ps", "buffers", "_next_address", "_live_bytes", "_pending", "_previews", "_assumed")
+_PHASE1_STATE = ("now_ps", "buffers", "_next_address", "occupancy", "_pending", "_previews", "_assumed")
 
 
 class Machine(Protocol):
@@ -32,6 +32,9 @@ class Machine(Protocol):
 
     @property
     def hbm_capacity_bytes(self) -> int: ...
+
+    @property
+    def tcm_capacity_bytes(self) -> int: ...
 
     def time_launch(self, kernel: TracedKernel, trial: bool = False) -> LaunchTiming:
         """Simulate a launch. A `trial` leaves no trace, not even in a cache."""
@@ -55,23 +58,21 @@ class Engine:
         self.phase2_s = 0.0
         self.buffers: dict[Buffer, None] = {}  # the live ones, by address
         self._next_address = 0
-        self._live_bytes = 0
+        self.occupancy = Occupancy(machine.hbm_capacity_bytes, machine.tcm_capacity_bytes)
         # What Phase 2 has yet to apply to each buffer, and what is known of it meanwhile.
         self._pending: dict[Buffer, list[HostWrite] | None] = {}
         self._previews: dict[Buffer, Array] = {}
         self._assumed: dict[Buffer, Array] = {}
 
-    def allocate(self, name: str, nbytes: int, chip: int = 0) -> Buffer:
-        capacity = self.machine.hbm_capacity_bytes
-        if self._live_bytes + nbytes > capacity:
-            raise DoesNotFitError(
-                f"tensor '{name}' needs {format_bytes(nbytes)}, but {format_bytes(capacity - self._live_bytes)} "
-                f"of the chip's {format_bytes(capacity)} of HBM is free. "
-                "Use smaller tensors, or raise hbm.capacity_gib or hbm.stacks."
-            )
-        buffer = Buffer(name, self._next_address, nbytes, chip)
+    def allocate(
+        self, name: str, nbytes: int, homes: tuple[tuple[Place, ...], ...] = (), is_semaphore: bool = False
+    ) -> Buffer:
+        """In chip 0's HBM, unless `homes` lists its shards."""
+        chip = homes[0][0][0] if homes else 0
+        is_ordinary = homes == (((chip, IN_HBM),),)
+        buffer = Buffer(name, self._next_address, nbytes, chip, () if is_ordinary else homes, is_semaphore)
+        self.occupancy = self.occupancy.adding(buffer)
         self._next_address += -(-max(nbytes, 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        self._live_bytes += nbytes
         self.buffers[buffer] = None
         self._pending[buffer] = None
         self.op_log.entries.append(Allocate(buffer))
@@ -79,7 +80,7 @@ class Engine:
 
     def free(self, buffer: Buffer) -> None:
         del self.buffers[buffer]
-        self._live_bytes -= buffer.nbytes
+        self.occupancy = self.occupancy.without(buffer)
         for known in (self._pending, self._previews, self._assumed):
             known.pop(buffer, None)
         self.op_log.entries.append(Free(buffer))
@@ -110,6 +111,7 @@ class Engine:
     def launch(self, kernel: TracedKernel, repeat: int = 1) -> Launch:
         """Phase 1 of one launch."""
         began = time.perf_counter()
+        kernel.resident_bytes = self.occupancy.resident_bytes(kernel.chips)
         launch = Launch(kernel, self.machine.time_launch(kernel), self.now_ps, repeat)
         self.op_log.entries.append(launch)
         self.now_ps += launch.timing.duration_ps * repeat
@@ -122,6 +124,7 @@ class Engine:
     def time_trial(self, kernel: TracedKernel) -> float:
         """The nanoseconds that a launch would take. Nothing is logged."""
         began = time.perf_counter()
+        kernel.resident_bytes = self.occupancy.resident_bytes(kernel.chips)
         duration_ps = self.machine.time_launch(kernel, trial=True).duration_ps
         self.phase1_s += time.perf_counter() - began
         return duration_ps / PS_PER_NS

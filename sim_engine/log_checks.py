@@ -51,7 +51,10 @@ def _check_group(group: Group, timing: GroupTiming) -> None:
     )
     for index, op in enumerate(group.ops):
         _require(op.name in OPS, f"the op '{op.name}' is unknown")
-        _require((op.access is not None) == (OPS[op.name].cost is Cost.DMA), "a transfer has no address")
+        _require(
+            (op.access is not None) == (OPS[op.name].cost in (Cost.DMA, Cost.SYNC)),
+            "a transfer has no address",
+        )
         _require(0 < math.prod(op.shape) <= _MOST_BLOCK_ELEMENTS, "a block has an impossible size")
         _require(all(0 <= source < index for source in op.sources), "an op uses a later value")
         _require(

@@ -64,7 +64,12 @@ class Op:
 
     @property
     def has_value(self) -> bool:
-        return self.name not in ("store", "print", "assert")
+        return self.name not in ("store", "print", "assert", "signal", "wait")
+
+    @property
+    def is_sync(self) -> bool:
+        """Its access names semaphore cells, and moves no data."""
+        return self.name in ("signal", "wait")
 
     @property
     def writes_memory(self) -> bool:
@@ -81,9 +86,8 @@ class Op:
 
 @dataclass(slots=True)
 class Group:
-    programs: Array  # ascending; axis 0 of the grid runs fastest
+    programs: Array  # ascending; axis 0 of the grid runs fastest, and the chip slowest
     ops: list[Op]
-    chip: int = 0
 
     def __len__(self) -> int:
         return len(self.programs)
@@ -100,6 +104,10 @@ class TracedKernel:
     num_stages: int | None = None
     programs_per_pe: int | None = None  # a cap on residency, below the chip's own
     cooperative: bool = False  # programs saw each other's stores, in the order that `Op.after` records
+    chips: tuple[int, ...] = (0,)  # each of them runs the whole grid
+    system_chips: int = 1  # how many the links join
+    pinned: bool = False  # program i runs on PE i, counting round
+    resident_bytes: int = 0  # of the fullest TCM, taken by tensors that live there
 
     @property
     def program_count(self) -> int:
@@ -112,9 +120,17 @@ class TracedKernel:
     def program_id(self, program: int) -> tuple[int, ...]:
         return program_id(self.grid, program)
 
+    def chip_of(self, program: int) -> int:
+        return self.chips[program // math.prod(self.grid)]
+
+    def describe(self, program: int) -> str:
+        """A program as messages name it."""
+        name = format_program(self.grid, program)
+        return name if self.chips == (0,) else f"{name} of chip {self.chip_of(program)}"
+
 
 def program_id(grid: tuple[int, ...], program: int) -> tuple[int, ...]:
-    return tuple(int(index) for index in np.unravel_index(program, grid, order="F"))
+    return tuple(int(index) for index in np.unravel_index(program % math.prod(grid), grid, order="F"))
 
 
 def format_program(grid: tuple[int, ...], program: int) -> str:

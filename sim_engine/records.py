@@ -8,7 +8,6 @@ import numpy as np
 from .access import pick
 from .op_log import HostWrite, Launch, OpLog, OpRecord
 from .program import Group, Op, Operand
-from .tensors import pe_name
 from .timing import GroupTiming, Limit, Unit
 from .units import PS_PER_NS
 from .waits import CAUSES, blockers
@@ -58,11 +57,12 @@ class _RecordMaker:
     def make(self, row: int, index: int) -> OpRecord:
         op, timing = self.group.ops[index], self.timing
         unit = Unit(timing.placement.units[index])
-        pe = pe_name(self.group.chip, int(timing.pe[row]))
+        pe = self.launch.timing.pe_name(timing.pe[row])
         space, address = self._place(row, index)
         params: dict[str, Any] = {
             "launch": self.number,
             "program": self.program_ids[row],
+            "chip": self.launch.kernel.chip_of(self.group.programs[row]),
             "index": index,
             "file": op.site.file,
             "line": op.site.line,
@@ -77,7 +77,7 @@ class _RecordMaker:
         if op.has_value:
             params |= {"dst_space": space, "dst_addr": address}
         if unit is Unit.DMA:
-            kind, name = "memory", _TRANSFERS[op.name]
+            kind, name = "memory", _TRANSFERS.get(op.name, op.name)
             params |= self._transfer(row, index, op)
         else:
             kind, name = "math", op.name
@@ -90,7 +90,7 @@ class _RecordMaker:
 
     def _place(self, row: int, index: int) -> tuple[str, int]:
         placement, launch = self.timing.placement, self.launch.timing
-        pe, slot = pe_name(self.group.chip, int(self.timing.pe[row])), int(self.timing.slot[row])
+        pe, slot = launch.pe_name(self.timing.pe[row]), int(self.timing.slot[row])
         if placement.in_registers[index]:
             return f"{pe}.registers", slot * launch.register_slot_bytes + int(placement.addresses[index])
         return f"{pe}.tcm", slot * launch.tcm_slot_bytes + int(placement.addresses[index])

@@ -15,7 +15,7 @@ from .timing import GroupTiming, Unit
 from .units import PS_PER_NS
 from .waits import CAUSES, unit_time
 
-PARTS = ("matrix", "vector", "dma", "noc", "cache", "hbm")
+PARTS = ("matrix", "vector", "dma", "noc", "cache", "hbm", "link")
 # As in Nsight Compute: when no part is this busy, none of them is the limit.
 _BUSY_ENOUGH = 0.6
 
@@ -63,13 +63,16 @@ def launch_statistics(launch: Launch) -> Statistics:
         counts.update(others)
         matrix_ns += sum(flops / timing.matrix_flops_per_ns[name] for name, flops in flops_by_dtype.items())
     moved = counts["hbm_read_bytes"] + counts["hbm_write_bytes"]
-    memory_ns = min(moved, _compulsory_bytes(launch)) / timing.hbm_bytes_per_ns
+    # A launch may reach the HBM of chips that it does not run on.
+    reached = len(timing.dma_busy_ps) / timing.pe_count if timing.chip_link_bytes.any() else 1
+    memory_ns = min(moved, _compulsory_bytes(launch)) / (timing.hbm_bytes_per_ns * reached)
     busy, waits = {}, {}
     for unit in (Unit.MATRIX, Unit.VECTOR):
         busy_ps, waited_ps = unit_time(timing, unit)
         busy[unit.name.lower()] = busy_ps * scale / timing.pe_count
         waits[unit.name.lower()] = dict(zip(CAUSES, (waited_ps * scale / timing.pe_count).tolist()))
-    busy["dma"] = float(timing.dma_busy_ps.mean()) * scale
+    busy["dma"] = float(timing.dma_busy_ps.sum()) * scale / timing.pe_count
+    busy["link"] = float(timing.chip_link_busy_ps.max(initial=0)) * scale
     busy["noc"] = float(timing.link_busy_ps.max(initial=0)) * scale
     busy["cache"] = timing.cache_busy_ps * scale
     busy["hbm"] = float(timing.channel_busy_ps.max()) * scale
@@ -102,7 +105,7 @@ def _count_arithmetic(group: Group) -> tuple[Counter[str], Counter[str]]:
             total = int(macs.sum()) * (len(group) // len(macs))
             flops[op.operands[0].dtype.name] += 2 * total * math.prod(op.shape[:-2])
             counts["padded_flops"] += 2 * len(group) * math.prod(op.shape) * op.operands[0].shape[-1]
-        elif cost is not Cost.DMA:
+        elif op.access is None:
             counts["vector_ops"] += len(group) * math.prod(
                 op.operands[0].shape if cost is Cost.REDUCE else op.shape
             )
@@ -116,7 +119,7 @@ def _compulsory_bytes(launch: Launch) -> int:
     reach: dict[tuple[Buffer, bool], tuple[int, int]] = {}
     for group, timing in zip(launch.kernel.groups, launch.timing.groups):
         for op, nbytes in zip(group.ops, timing.work.sum(axis=0, dtype=np.int64).tolist()):
-            if op.access and nbytes:
+            if op.access and nbytes and not op.is_sync:
                 key, item = (op.access.tensor.buffer, op.writes_memory), op.access.dtype.itemsize
                 low, high = reach.get(key, (key[0].nbytes, 0))
                 reach[key] = min(low, max(op.access.low * item, 0)), max(high, op.access.high * item)
@@ -140,6 +143,8 @@ def _verdict(launch: Launch, busy: dict[str, float], waits: dict[str, dict[str, 
         if used < timing.pe_count:
             return "occupancy", f"only {used} of {timing.pe_count} PEs had work"
         return "occupancy", "the work is spread unevenly over the PEs"
+    if cause == "semaphore":
+        return "semaphore", "programs spend most of their time waiting for each other's signals"
     if cause == "latency":
         return "latency", "too few bytes are in flight to hide the memory latency"
     if causes[cause] < busy[unit]:
@@ -150,11 +155,15 @@ def _verdict(launch: Launch, busy: dict[str, float], waits: dict[str, dict[str, 
 
 def _hbm_note(launch: Launch) -> str:
     timing = launch.timing
-    nbytes, busy_ps = timing.channel_bytes, timing.channel_busy_ps
+    channels = len(timing.channel_bytes) * timing.pes_per_chip // len(timing.dma_busy_ps)
+    first = int(timing.channel_busy_ps.argmax()) // channels * channels  # of the busiest chip
+    nbytes, busy_ps = (
+        counter[first : first + channels] for counter in (timing.channel_bytes, timing.channel_busy_ps)
+    )
     if nbytes.max() > 1.5 * nbytes.mean():
         used = int((nbytes > nbytes.max() / 4).sum())
         return f"the stride camps on {used} of {len(nbytes)} HBM channels; pad the pitch to spread it"
-    if busy_ps.mean() > 1.5 * PS_PER_NS * nbytes.sum() / timing.hbm_bytes_per_ns:
+    if busy_ps.mean() > 1.5 * PS_PER_NS * nbytes.sum() * len(launch.kernel.chips) / timing.hbm_bytes_per_ns:
         return "short runs keep the HBM opening rows and moving unused bytes; use longer runs"
     return ""
 

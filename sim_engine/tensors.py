@@ -9,6 +9,10 @@ import numpy as np
 from .dtypes import DType
 from .rounding import Array
 
+Place = tuple[int, int]
+"""A chip, and one of its PEs or `IN_HBM`."""
+IN_HBM = -1
+
 
 def hbm_space(chip: int) -> str:
     return f"chip{chip}.hbm" if chip else "hbm"
@@ -26,10 +30,21 @@ class Buffer:
     address: int
     nbytes: int
     chip: int = 0
+    # For a tensor that is resident or spans chips: equal consecutive shards, and where each has copies.
+    homes: tuple[tuple[Place, ...], ...] = ()
+    is_semaphore: bool = False
 
     @property
     def space(self) -> str:
-        return hbm_space(self.chip)
+        """Copies always agree, so the `MemoryStore` holds a placed buffer once, in a space of its own."""
+        return "placed" if self.homes else hbm_space(self.chip)
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.nbytes // (len(self.homes) or 1)
+
+    def copies(self, shard: int) -> tuple[Place, ...]:
+        return self.homes[shard] if self.homes else ((self.chip, IN_HBM),)
 
 
 @dataclass(frozen=True, slots=True)

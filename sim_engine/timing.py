@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from .rounding import Array
+from .tensors import pe_name
 
 
 class Unit(IntEnum):
@@ -24,6 +25,8 @@ class Limit(IntEnum):
     NOC = 2
     CACHE = 3
     HBM = 4
+    LINK = 5  # between chips
+    SEMAPHORE = 6
 
 
 @dataclass(slots=True)
@@ -44,7 +47,7 @@ class Placement:
 class GroupTiming:
     placement: Placement
     # One entry per program.
-    pe: Array
+    pe: Array  # numbered chip after chip
     slot: Array  # which of the PE's resident programs it was
     begin_ps: Array
     # Programs by ops.
@@ -60,18 +63,25 @@ class LaunchTiming:
     groups: list[GroupTiming]
     duration_ps: float
     overhead_ps: float  # before the first program starts
-    pe_count: int
+    pe_count: int  # on all the chips of the launch
+    pes_per_chip: int
     residency: int
     tcm_slot_bytes: int
     register_slot_bytes: int
     # The roofline: sustained rates of the whole chip.
     matrix_flops_per_ns: dict[str, float]
     hbm_bytes_per_ns: float
-    # Counters of the shared parts.
+    # Counters of the shared parts, chip after chip for all that the launch could reach.
     dma_busy_ps: Array  # per PE, in its busier direction
     cache_busy_ps: float
     channel_busy_ps: Array
     channel_bytes: Array
-    link_names: list[str]
+    link_names: list[str]  # of one chip
     link_busy_ps: Array
     link_bytes: Array
+    chip_link_names: list[str]
+    chip_link_busy_ps: Array
+    chip_link_bytes: Array
+
+    def pe_name(self, pe: int) -> str:
+        return pe_name(*divmod(int(pe), self.pes_per_chip))

@@ -50,7 +50,7 @@ def trace_lineage(kernel: TracedKernel, known: dict[Buffer, Lineage]) -> None:
                 length += op.operands[0].shape[op.attrs["axis"]]
             elif op.name in ("add", "sub", "fma"):
                 length += 1
-            elif op.access:
+            elif op.access and not op.is_sync:
                 buffer = op.access.tensor.buffer
                 past = stored.get(buffer) or known.get(buffer, Lineage())
                 coarsest = max(coarsest, (op.dtype.epsilon, op.dtype.name))
@@ -99,7 +99,7 @@ def _typical_size(golden: Array, summed: bool) -> float | Array:
     """The size of the terms behind an element that happens to be near zero: that of its neighbours."""
     if not golden.size:
         return 0.0
-    sizes = np.abs(golden, dtype=np.float64)
+    sizes = np.abs(np.atleast_1d(golden), dtype=np.float64)
     sizes[~np.isfinite(sizes)] = 0
     if not summed:
         sample = sizes.reshape(-1)[:: 1 + 2 * (sizes.size >> 17)]

@@ -7,10 +7,9 @@ import numpy as np
 
 from .dtypes import DType
 from .op_log import Expectation, Launch
-from .program import format_program
 from .rounding import Array, convert, to_computed
 from .runs import byte_runs
-from .tensors import TensorView, pe_name
+from .tensors import TensorView
 from .tolerance import Lineage, Tolerance, derive_tolerance
 from .units import plural
 
@@ -154,11 +153,11 @@ def _blame(
                 for row in runs.rows[(runs.starts <= target) & (target < runs.stops)]:
                     if timing.start_ps[row, index] >= latest_ps:
                         latest_ps = timing.start_ps[row, index]
-                        program = format_program(launch.kernel.grid, group.programs[row])
-                        writer = op.site.file, op.site.line, pe_name(group.chip, timing.pe[row]), program
+                        program = launch.kernel.describe(group.programs[row])
+                        writer = op.site.file, op.site.line, launch.timing.pe_name(timing.pe[row]), program
         if writer:
             kernel = launch.kernel
-            listed = " ".join(f"({format_program(kernel.grid, p)})" for p in sorted(guilty)[:_LISTED])
+            listed = " ".join(f"({kernel.describe(p)})" for p in sorted(guilty)[:_LISTED])
             more = " ..." * (len(guilty) > _LISTED)
             return (
                 f"in the tiles of {len(guilty)} of {plural(kernel.program_count, 'program')}: {listed}{more}",

@@ -11,8 +11,8 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     """The public names live in `api`, which loads on first use so that `tapein --help` starts quickly."""
-    if name == "language":
-        return importlib.import_module("tapein.language")
+    if name in ("language", "precision", "rules"):
+        return importlib.import_module(f"tapein.{name}")
     # `from tapein import reports` asks here before it looks for the sub-package.
     if name == "__all__" or not (name.startswith("_") or importlib.util.find_spec(f"tapein.{name}")):
         api = importlib.import_module("tapein.api")

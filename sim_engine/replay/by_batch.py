@@ -16,7 +16,7 @@ from ..hazards import programs_conflict, written_buffers
 from ..memory_store import MemoryStore
 from ..op_log import Launch
 from ..ops import OPS, apply_views, evaluate
-from ..program import Group, Op, format_program
+from ..program import Group, Op
 from ..records import in_time_order
 from ..rounding import Array, decode
 from ..tensors import Buffer
@@ -63,7 +63,7 @@ class LaunchReplay:
         loaded: Counter[tuple[Buffer, DType]] = Counter()
         for group in self.kernel.groups:
             for op in group.ops:
-                if op.access:
+                if op.access and not op.is_sync:
                     key = op.access.tensor.buffer, op.dtype
                     if key not in loaded:
                         self.memory[key] = lanes.elements_of(store.bytes_of(key[0]), op.dtype)
@@ -143,6 +143,8 @@ class LaunchReplay:
     def _step(
         self, group: Group, plan: _Plan | None, rows: slice, index: int, op: Op, values: Values
     ) -> None:
+        if op.is_sync:  # Phase 1 has already turned it into the order of the log
+            return
         operands = []
         for operand in op.operands:
             held = values[operand.source] if operand.constant is None else pick(operand.constant, rows)
@@ -179,7 +181,7 @@ class LaunchReplay:
             if op.name == "print":
                 style = {"int": hex} if op.attrs["hex"] else None
                 text = " ".join(np.array2string(np.asarray(x), formatter=style) for x in shown)  # type: ignore[arg-type]
-                line = f"pid ({format_program(self.kernel.grid, program)}) {op.attrs['message']} {text}"
+                line = f"pid ({self.kernel.describe(program)}) {op.attrs['message']} {text}"
                 self._printed.append((program, index, line.rstrip()))
             elif not shown[0].all():
                 self._add("device_assert", op, program, f"failed the assertion '{op.attrs['message']}'")
@@ -201,5 +203,5 @@ class LaunchReplay:
     def _add(self, kind: str, op: Op, program: int, text: str) -> None:
         key = kind, op.site.file, op.site.line
         if key not in self._found or program < self._found[key][0]:
-            message = f"program {format_program(self.kernel.grid, program)} {text}."
+            message = f"program {self.kernel.describe(program)} {text}."
             self._found[key] = program, Finding(kind, "error", op.site.file, op.site.line, message)

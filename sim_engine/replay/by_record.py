@@ -207,7 +207,7 @@ class RecordReplay:
         """A record made from a launch: its operands carry views, and a transfer carries its lanes."""
         params = record.params
         name, dtype, access = params["op"], as_dtype(params["dtype"]), params.get("access")
-        if name in ("print", "assert"):
+        if name in ("print", "assert", "signal", "wait"):
             return None
         held = [x for x in params["operands"] if "addr" in x]
         reads = [_range(x["space"], x["addr"], x["shape"], as_dtype(x["dtype"])) for x in held]

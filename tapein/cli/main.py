@@ -1,6 +1,7 @@
 """The entry point. Exit status: 0 good, 1 a check failed, 2 bad input."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -49,6 +50,8 @@ for _name in sorted(_COMMANDS, key=lambda name: (name != "run", name)):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names from users' files may not suit the terminal
     try:
         try:
             app(prog_name="tapein")

@@ -19,6 +19,8 @@ NAMES = {
     "noc": "NoC",
     "cache": "cache",
     "hbm": "HBM",
+    "link": "chip links",
+    "semaphore": "semaphores",
     "latency": "memory latency",
     "launch": "launch overhead",
     "no_work": "no work",

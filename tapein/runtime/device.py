@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hw_models.chip import MOST_CHIPS
 from hw_models.chip_file import DEFAULT_CHIP, ChipLike, load_chip
 from hw_models.machine import TIMING_MODEL_VERSION, ChipMachine
 from sim_engine.data_executor import check_tolerances
@@ -30,6 +31,7 @@ from ..tracing.launch import trace_launch
 from ..triton_support import takeover
 from .choosing import Chooser, Config
 from .host_arrays import HostArrays, is_host_array
+from .placement import Placement, tcm
 from .result import BenchResult, make_result
 from .seeded import Uniform, default_range
 from .tensor import Tensor
@@ -90,6 +92,7 @@ class Device:
         self.tune = tune
         self.tentative = Tentative(self)
         self._chooser = Chooser(self.tentative)
+        self.chip_count = self.chip.system.chips or 1
         self._tensor_count = 0
         self._writers: dict[Buffer, str] = {}  # the kernel that last wrote each
         self._deferred: list[Callable[[], None]] = []
@@ -112,20 +115,58 @@ class Device:
     def __repr__(self) -> str:
         return f"Device('{self.chip.name}', verify_data={self.verify_data})"
 
-    def empty(self, shape: Shape, dtype: object = "f32", name: str | None = None) -> Tensor:
+    def empty(
+        self, shape: Shape, dtype: object = "f32", name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
+        """A tensor lies in chip 0's HBM unless `on` places it, as with `tapein.sharded(range(16))`."""
+        return self._allocate(shape, dtype, name, on)
+
+    def semaphores(self, shape: Shape = 1, name: str | None = None, on: Placement | None = None) -> Tensor:
+        """Counters for `tl.signal` and `tl.wait`, by default on PE 0. They start at 0 in every launch."""
+        return self._allocate(shape, "i32", name or "semaphores", on or tcm(0), is_semaphore=True)
+
+    def use_chips(self, count: int) -> None:
+        """Make sure that the system has `count` chips. Unless the chip file fixes it, it grows as needed."""
+        fixed = self.chip.system.chips
+        if count > (fixed or MOST_CHIPS):
+            limit = (
+                f"system.chips is {fixed}. Raise it, or leave it out"
+                if fixed
+                else f"the limit is {MOST_CHIPS}"
+            )
+            raise InputError(f"this needs {count} chips, but {limit}.")
+        self.chip_count = max(self.chip_count, count)
+
+    def _allocate(
+        self, shape: Shape, dtype: object, name: str | None, on: Placement | None, is_semaphore: bool = False
+    ) -> Tensor:
         sizes, element = _checked_shape(shape), as_dtype(dtype)
         name = name or f"t{self._tensor_count}"
         self._tensor_count += 1
         view = TensorView(name, Buffer(name, 0, 0), element, sizes, contiguous_strides(sizes))
-        return Tensor(self, replace(view, buffer=self.engine.allocate(name, view.size * element.itemsize)))
+        if on is not None and not isinstance(on, Placement):
+            raise InputError(f"on= takes tapein.tcm, hbm, sharded or replicated, not {on!r}.")
+        self.use_chips(on.chip_count if on else 1)
+        homes = on.homes(self.chip, name, sizes) if on else ()
+        buffer = self.engine.allocate(name, view.size * element.itemsize, homes, is_semaphore)
+        return Tensor(self, replace(view, buffer=buffer))
 
-    def full(self, shape: Shape, value: float, dtype: object = "f32", name: str | None = None) -> Tensor:
-        tensor = self.empty(shape, dtype, name)
+    def full(
+        self,
+        shape: Shape,
+        value: float,
+        dtype: object = "f32",
+        name: str | None = None,
+        on: Placement | None = None,
+    ) -> Tensor:
+        tensor = self.empty(shape, dtype, name, on)
         tensor.write(value)
         return tensor
 
-    def zeros(self, shape: Shape, dtype: object = "f32", name: str | None = None) -> Tensor:
-        return self.full(shape, 0, dtype, name)
+    def zeros(
+        self, shape: Shape, dtype: object = "f32", name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
+        return self.full(shape, 0, dtype, name, on)
 
     def random(
         self,
@@ -134,9 +175,10 @@ class Device:
         low: float | None = None,
         high: float | None = None,
         name: str | None = None,
+        on: Placement | None = None,
     ) -> Tensor:
         """Uniform in `low <= x < high`: by default -1 to 1 for floats, and a byte's range for integers."""
-        tensor = self.empty(shape, dtype, name)
+        tensor = self.empty(shape, dtype, name, on)
         element = tensor.layout.dtype
         least, most = default_range(element)
         if low is None and high is not None and not element.is_float:
@@ -147,15 +189,17 @@ class Device:
         )
         return tensor
 
-    def tensor(self, array: ArrayLike, dtype: object = None, name: str | None = None) -> Tensor:
+    def tensor(
+        self, array: ArrayLike, dtype: object = None, name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
         """A copy of `array`, rounded to `dtype` if one is given."""
         values = _as_numpy(array)
-        tensor = self.empty(values.shape, values.dtype if dtype is None else dtype, name)
+        tensor = self.empty(values.shape, values.dtype if dtype is None else dtype, name, on)
         tensor.write(values)
         return tensor
 
     def free(self, tensor: Tensor) -> None:
-        """Give back the HBM of a tensor and of all its views."""
+        """Give back the memory of a tensor and of all its views."""
         self.engine.free(self._view_of(tensor, "dev.free").buffer)
 
     def assume(self, tensor: Any, array: ArrayLike) -> None:
@@ -294,7 +338,21 @@ class Device:
         chips: int | Sequence[int] | None = None,
         pinned: bool = False,
     ) -> TracedKernel:
-        return trace_launch(name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count)
+        listed = tuple(range(chips)) if isinstance(chips, int) else (0,) if chips is None else tuple(chips)
+        if (
+            not listed
+            or len(set(listed)) < len(listed)
+            or not all(isinstance(x, int) and x >= 0 for x in listed)
+        ):
+            raise InputError(
+                f"kernel '{name}': chips must be a count, or distinct chips such as [0, 2], not {chips!r}."
+            )
+        self.use_chips(max(listed) + 1)
+        kernel = trace_launch(
+            name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count, listed, pinned
+        )
+        kernel.system_chips = self.chip_count
+        return kernel
 
     def is_placeholder(self, buffer: Buffer) -> bool:
         return not self.verify_data and self.engine.is_placeholder(buffer)

@@ -77,6 +77,10 @@ class Tensor:
     def data_ptr(self) -> int:
         return self.address
 
+    def zero_(self) -> "Tensor":
+        self.write(0)
+        return self
+
     def is_contiguous(self) -> bool:
         pairs = zip(self.shape, self.strides, contiguous_strides(self.shape))
         return not self.size or all(size == 1 or stride == dense for size, stride, dense in pairs)

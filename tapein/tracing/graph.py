@@ -64,7 +64,7 @@ class Node:
                 self.from_memory = True
 
 
-TRANSFERS = frozenset(("load", "store", "atomic"))
+TRANSFERS = frozenset(("load", "store", "atomic", "signal", "wait"))
 
 
 class Diverged(BaseException):

@@ -11,6 +11,7 @@ from sim_engine.errors import KernelError, LimitError, TapeinError
 from sim_engine.program import Group, TracedKernel
 from sim_engine.progress import report_progress
 from sim_engine.rounding import Array
+from sim_engine.tensors import Buffer
 
 from .graph import Diverged, NeedsTurns
 from .lowering import lower
@@ -23,23 +24,35 @@ _RESTLESS_SPLITS, _RESTLESS_SIZE = 3, 4
 
 
 def trace_launch(
-    name: str, grid: tuple[int, ...], body: Callable[[], object], memory: Memory, tf32: bool, pe_count: int
+    name: str,
+    grid: tuple[int, ...],
+    body: Callable[[], object],
+    memory: Memory,
+    tf32: bool,
+    pe_count: int,
+    chips: tuple[int, ...] = (0,),
+    pinned: bool = False,
 ) -> TracedKernel:
-    """`body` runs the kernel once for whichever group is being traced."""
-    count = math.prod(grid)
+    """`body` runs the kernel once for whichever group is being traced. Each of `chips` runs the whole grid."""
+    count = math.prod(grid) * len(chips)
     if count > MOST_PROGRAMS:
         raise LimitError(
             f"kernel '{name}' has {count:,} programs; the limit is {MOST_PROGRAMS:,}. Use larger blocks."
         )
-    launch = LaunchContext(name, grid, Evaluator(memory, alone=count == 1), tf32)
+    barrier = Buffer("barrier", 0, 4, homes=(((chips[0], 0),),), is_semaphore=True)
+    launch = LaunchContext(name, grid, Evaluator(memory, alone=count == 1), tf32, len(chips), barrier)
+    kernel = TracedKernel(name, grid, [], chips=chips, pinned=pinned)
     try:
-        return TracedKernel(name, grid, _trace_groups(launch, count, body))
+        kernel.groups = _trace_groups(launch, count, body)
     except NeedsTurns:
         from .turns import trace_in_turns
 
         launch = replace(launch, evaluate=Evaluator(memory, alone=True))
-        groups = trace_in_turns(launch, count, pe_count, partial(_run, body))
-        return TracedKernel(name, grid, groups, cooperative=True)
+        kernel.groups, kernel.cooperative = (
+            trace_in_turns(launch, kernel, pe_count, partial(_run, body)),
+            True,
+        )
+    return kernel
 
 
 def _trace_groups(launch: LaunchContext, count: int, body: Callable[[], object]) -> list[Group]:

@@ -74,10 +74,11 @@ class Evaluator:
         self.consulted: set[Buffer] = set()
         self._shadows: dict[Buffer, _Shadow] = {}
         self._held_bytes = 0
+        self._first_wait = math.inf
 
     def begin_group(self, count: int) -> None:
         """Forget the stores of the group before."""
-        self.count, self._held_bytes = count, 0
+        self.count, self._held_bytes, self._first_wait = count, 0, math.inf
         self.accesses.clear()
         self.writes.clear()
         for shadow in self._shadows.values():
@@ -85,9 +86,18 @@ class Evaluator:
 
     def note(self, node: Node) -> None:
         buffer = node.access.tensor.buffer
+        if buffer.is_semaphore != (node.name in ("signal", "wait")):
+            raise KernelError(
+                f"'{buffer.name}' holds semaphores, which only tl.signal and tl.wait can reach."
+            )
+        if buffer.is_semaphore:
+            return
         self.accesses[buffer].append(node)
         if node.name != "load":
             self.writes[buffer].append(node)
+
+    def note_wait(self, node: Node) -> None:
+        self._first_wait = min(self._first_wait, node.number)
 
     def __call__(self, node: Node) -> Array:
         """The node's value, with a leading axis over programs."""
@@ -113,7 +123,8 @@ class Evaluator:
         writes, stop = self._writes_seen_by(node)
         shadow = self._shadows.get(node.access.tensor.buffer)
         pending = writes[len(shadow.undo) if shadow else 0 : stop]
-        if not self.alone and (node.attrs.get("volatile") or any(w.name == "atomic" for w in writes[:stop])):
+        may_be_anothers = node.attrs.get("volatile") or node.number > self._first_wait
+        if not self.alone and (may_be_anothers or any(write.name == "atomic" for write in writes[:stop])):
             raise NeedsTurns
         return [*(arg for write in pending for arg in write.args), *node.args]
 

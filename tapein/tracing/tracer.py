@@ -1,6 +1,7 @@
 """The state of tracing one group of programs. The language builds its graph through this alone."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ class LaunchContext:
     grid: tuple[int, ...]
     evaluate: Evaluator
     tf32: bool  # whether the chip multiplies f32 as tf32 by default
+    chip_count: int
+    barrier: Buffer  # the semaphore behind tl.barrier
     sites: dict[object, Site] = field(default_factory=dict)
     functions: dict[object, Callable[..., Any]] = field(
         default_factory=dict
@@ -53,6 +56,7 @@ class LaunchContext:
     numbers: "count[int]" = field(default_factory=count)
     # Set while programs take turns: let the others run, until the given condition holds if there is one.
     take_turn: Callable[[Callable[[], bool] | None, str], None] | None = None
+    counts: Counter[tuple[Buffer, int]] = field(default_factory=Counter)  # of semaphores, meanwhile
 
 
 class Tracer:
@@ -61,6 +65,7 @@ class Tracer:
         self.nodes: list[Node] = []
         self.decisions: list[Node] = []  # the conditions and loop bounds met so far
         self.stages: int | None = None  # of the innermost `range(num_stages=)`
+        self.barriers = 0
         self._guards: tuple[Node, ...] = ()
         self._frame: FrameType | None = None
         self._caller: Site | None = None
@@ -150,9 +155,10 @@ class Tracer:
         return node
 
     def program_id(self, axis: int, dtype: DType) -> Node:
+        """Axis 3 counts the chips."""
         key = "program_id", axis
         if key not in self._constants:
-            grid = (*self.launch.grid, 1, 1)
+            grid = (*(*self.launch.grid, 1, 1)[:3], self.launch.chip_count)
             ids = (self.programs // int(np.prod(grid[:axis])) % grid[axis]).astype(dtype.compute)
             self._constants[key] = self.column(ids[:1] if (ids == ids[0]).all() else ids, dtype)
         return self._constants[key]

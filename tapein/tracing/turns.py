@@ -4,8 +4,9 @@ Each runs as a greenlet. Those resident together take turns at every atomic and 
 in which they reached a cell is recorded, and Phase 1 keeps to it.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from sim_engine.errors import DeadlockError
-from sim_engine.program import Group, format_program
+from sim_engine.program import Group, TracedKernel
 from sim_engine.progress import report_progress
 
 from .graph import Node
@@ -28,30 +29,49 @@ _LISTED = 4
 class _Resident:
     tracer: Tracer
     thread: greenlet
+    queue: Iterator[int]  # where its successor comes from
     may_go: Callable[[], bool] | None = None
     waits_at: str = ""
     forced: int = 0  # iterations that it was made to run while everyone waited
 
 
+def _queues(kernel: TracedKernel, pe_count: int) -> list[Iterator[int]]:
+    """For each PE in use, the programs that it draws from, as Phase 1 will hand them out."""
+    per_chip = math.prod(kernel.grid)
+    used, queues = min(pe_count, per_chip), []
+    for first in range(0, per_chip * len(kernel.chips), per_chip):
+        common = iter(range(first, first + per_chip))
+        queues += [
+            iter(range(first + pe, first + per_chip, used)) if kernel.pinned else common for pe in range(used)
+        ]
+    return queues
+
+
 def trace_in_turns(
-    launch: LaunchContext, program_count: int, resident_count: int, run: Callable[[Tracer], None]
+    launch: LaunchContext, kernel: TracedKernel, pe_count: int, run: Callable[[Tracer], None]
 ) -> list[Group]:
     scheduler = getcurrent()
     launch.take_turn = lambda may_go, waits_at: scheduler.switch(may_go, waits_at)
-    tracers: list[Tracer] = []
+    count = math.prod(kernel.grid) * len(kernel.chips)
+    tracers: dict[int, Tracer] = {}
     residents: deque[_Resident] = deque()
+
+    def admit(queue: Iterator[int]) -> None:
+        if (program := next(queue, None)) is not None:
+            report_progress(f"tracing {launch.name}", len(tracers), count)
+            tracer = tracers[program] = Tracer(launch, np.array([program]))
+            residents.append(_Resident(tracer, greenlet(partial(run, tracer)), queue))
+
+    for queue in _queues(kernel, pe_count):
+        admit(queue)
     blocked = steps = 0
-    while residents or len(tracers) < program_count:
-        while len(residents) < resident_count and len(tracers) < program_count:
-            report_progress(f"tracing {launch.name}", len(tracers), program_count)
-            tracers.append(Tracer(launch, np.array([len(tracers)])))
-            residents.append(_Resident(tracers[-1], greenlet(partial(run, tracers[-1]))))
+    while residents:
         resident = residents.popleft()
         if resident.may_go is not None and not resident.may_go():
             blocked += 1
             everyone_waits = blocked > len(residents)
-            if everyone_waits and all(r.forced >= GRACE_ITERATIONS for r in (resident, *residents)):
-                raise _deadlock(launch, [resident, *residents], program_count - len(tracers))
+            if everyone_waits and all(x.forced >= GRACE_ITERATIONS for x in (resident, *residents)):
+                raise _deadlock(kernel, [resident, *residents], count - len(tracers))
             if not everyone_waits or resident.forced >= GRACE_ITERATIONS:
                 residents.append(resident)
                 continue
@@ -63,26 +83,28 @@ def trace_in_turns(
         if not resident.thread.dead:
             resident.may_go, resident.waits_at = paused
             residents.append(resident)
-        elif (steps := steps + resident.tracer.size()[1]) > MOST_OPS:
+            continue
+        if (steps := steps + resident.tracer.size()[1]) > MOST_OPS:
             resident.tracer.refuse_size(f"more than {MOST_OPS:,} ops")
-    return _ordered_groups(launch, tracers)
+        admit(resident.queue)
+    return _ordered_groups(launch, [tracers[program] for program in range(count)])
 
 
-def _deadlock(launch: LaunchContext, residents: list[_Resident], unstarted: int) -> DeadlockError:
+def _deadlock(kernel: TracedKernel, residents: list[_Resident], unstarted: int) -> DeadlockError:
     residents.sort(key=lambda resident: resident.tracer.programs[0])
     lines = [
-        f"  program {format_program(launch.grid, resident.tracer.programs[0])} waits at {resident.waits_at}"
-        for resident in residents[:_LISTED]
+        f"  program {kernel.describe(x.tracer.programs[0])} waits at {x.waits_at}"
+        for x in residents[:_LISTED]
     ]
     if len(residents) > _LISTED:
         lines.append(f"  and {len(residents) - _LISTED} more")
     if unstarted:
         lines.append(
             f"{unstarted} more programs cannot start until one of these ends. "
-            f"Programs that wait for each other must all be resident: launch at most {len(residents)} (pe.count)."
+            "Programs that wait for each other must all be resident: launch at most pe.count on a chip."
         )
     site = residents[0].tracer.site()
-    return DeadlockError(f"kernel '{launch.name}' waits for ever:\n" + "\n".join(lines), site.file, site.line)
+    return DeadlockError(f"kernel '{kernel.name}' waits for ever:\n" + "\n".join(lines), site.file, site.line)
 
 
 def _ordered_groups(launch: LaunchContext, tracers: list[Tracer]) -> list[Group]:

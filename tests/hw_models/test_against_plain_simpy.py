@@ -9,8 +9,9 @@ import simpy
 from sample_kernels import random_overrides, run_random_kernel
 
 import tapein
-from hw_models.machine import ChipMachine, in_launch_order
-from hw_models.pe import Alarm
+from hw_models.dispatch import places
+from hw_models.gates import Alarm
+from hw_models.machine import ChipMachine
 from sim_engine.timing import Unit
 
 
@@ -19,15 +20,11 @@ class PlainMachine(ChipMachine):
 
     def simulate(self, kernel, plans, memory, residency, start_ps):
         self.env, self.memory = simpy.Environment(start_ps), memory
-        self.servers = [simpy.Resource(self.env) for _ in memory.clocks]
+        self.servers = [simpy.Resource(self.env) for _ in memory.servers.clocks]
         self.lines = OrderedDict()
-        pe_count = min(self.chip.pe.count, kernel.program_count)
-        units = [[simpy.Resource(self.env), simpy.Resource(self.env)] for _ in range(pe_count)]
-        waiting = in_launch_order(kernel, plans)
-        for rank in range(min(pe_count * residency, kernel.program_count)):
-            self.env.process(
-                self.slot(rank % pe_count, units[rank % pe_count], Alarm(self.env, rank + 2), waiting)
-            )
+        units = [[simpy.Resource(self.env), simpy.Resource(self.env)] for _ in range(self.chip.pe.count)]
+        for rank, (pe, _, waiting) in enumerate(places(kernel, plans, self.chip.pe.count, residency), 2):
+            self.env.process(self.slot(pe, units[pe], Alarm(self.env, rank), waiting))
         self.env.run()
         return self.env.now
 
@@ -77,7 +74,7 @@ class PlainMachine(ChipMachine):
             line = self.lines[tile] if hit else (finished, self.memory.fetched_bytes[kind])
             self.lines[tile] = line
             self.lines.move_to_end(tile)
-            while sum(nbytes for _, nbytes in self.lines.values()) > self.memory.cache.capacity_bytes:
+            while sum(nbytes for _, nbytes in self.lines.values()) > self.memory.cache_of(pe).capacity_bytes:
                 self.lines.popitem(last=False)
 
     def visit(self, server, service_ps):

@@ -1,0 +1,134 @@
+"""The shared parts of a system, numbered as first-come servers, and what a transfer asks of them.
+
+Each server has a clock that says when it is next free. A transfer joins the queue of every server on
+its way when it is issued, and is done one latency after the slowest has served it.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sim_engine.rounding import Array
+from sim_engine.timing import Limit
+
+from .chip import Chip
+from .hbm import Dram
+from .noc import Network
+
+_LATENCY = int(Limit.LATENCY)
+
+Demand = tuple[Array, Array, Limit]
+"""Servers of one kind, and the picoseconds that a whole transfer takes on each."""
+
+
+@dataclass(slots=True)
+class Route:
+    """What one kind of transfer from one PE asks of the servers, for each of its bursts."""
+
+    servers: Array
+    service_ps: Array
+    stops: tuple[tuple[int, float, int], ...]  # server, picoseconds and `Limit`, of those that can be slowest
+    latency_ps: float
+    bursts: int
+    channel_bytes: list[tuple[int, Array | float]]  # by chip, for the whole transfer
+    cached: bool  # whether it passes the issuing chip's cache
+    uses: int = 0
+
+
+class Servers:
+    """Chip after chip: two DMA engines and a TCM port for each PE, the NoC's links, the cache and the
+    DRAM's servers. Then the links between chips."""
+
+    def __init__(self, chip: Chip, network: Network, dram: Dram, chip_count: int, chip_links: int) -> None:
+        self.chip, self.dram, self.chip_count = chip, dram, chip_count
+        self._first_port = 2 * chip.pe.count
+        self._first_link = self._first_port + chip.pe.count
+        self._cache = self._first_link + len(network.links)
+        self._per_chip = self._cache + 1 + dram.server_count
+        self.first_chip_link = self._per_chip * chip_count
+        self.clocks = [0.0] * (self.first_chip_link + chip_links)
+        self.link_ps_per_byte = chip.cycle_ps / chip.noc.link_bytes_per_cycle
+
+    def engine(self, chip: int, pe: int, is_write: bool) -> int:
+        return chip * self._per_chip + 2 * pe + is_write
+
+    def tcm_port(self, chip: int, pe: int) -> int:
+        return chip * self._per_chip + self._first_port + pe
+
+    def first_link(self, chip: int) -> int:
+        return chip * self._per_chip + self._first_link
+
+    def cache(self, chip: int) -> int:
+        return chip * self._per_chip + self._cache
+
+    def first_dram(self, chip: int) -> int:
+        return self.cache(chip) + 1
+
+    def engine_demand(self, chip: int, pe: int, is_write: bool, covered_bytes: int, runs: int) -> Demand:
+        dma = self.chip.dma
+        cycles = dma.setup_cycles + max(covered_bytes / dma.bytes_per_cycle, runs * dma.cycles_per_run)
+        return (
+            np.array([self.engine(chip, pe, is_write)]),
+            np.array([max(1, cycles * self.chip.cycle_ps)]),
+            Limit.DMA,
+        )
+
+    def bursts(self, covered_bytes: int) -> int:
+        """A long transfer goes in bursts, two in flight, so that it loads the way only as fast as it moves."""
+        window = self.chip.dma.window_kib * 1024
+        return 1 if covered_bytes <= window else math.ceil(2 * covered_bytes / window)
+
+    def route(
+        self,
+        demands: list[Demand],
+        latency_ps: float,
+        bursts: int = 1,
+        channel_bytes: Iterable[tuple[int, Array | float]] = (),
+        never_slowest: Iterable[Demand] = (),
+        cached: bool = False,
+    ) -> Route:
+        """The first of `demands` takes the blame for a tie. Those that are `never_slowest` are only counted."""
+        both = [*demands, *never_slowest]
+        servers = np.concatenate([demand[0] for demand in both])
+        service_ps = np.ceil(np.concatenate([demand[1] for demand in both]) / bursts)
+        limits = [int(demand[2]) for demand in demands for _ in range(len(demand[0]))]
+        stops = tuple(zip(servers[: len(limits)].tolist(), service_ps[: len(limits)].tolist(), limits))
+        return Route(
+            servers, service_ps, stops, float(math.ceil(latency_ps)), bursts, list(channel_bytes), cached
+        )
+
+    def serve(self, route: Route, now: float) -> tuple[float, int]:
+        """Queue one burst. Returns when it is done, and its `Limit`."""
+        route.uses += 1
+        clocks, served, limit = self.clocks, now, _LATENCY
+        for server, service, kind in route.stops:
+            free = clocks[server]
+            clocks[server] = free = (free if free > now else now) + service
+            if free > served:
+                served, limit = free, kind
+        latency = route.latency_ps
+        return served + latency, limit if served - now > latency else _LATENCY
+
+    def counters(self, routes: Iterable[Route]) -> dict[str, Array | float]:
+        """The fields of `LaunchTiming` that count the shared parts. Their arrays run chip after chip."""
+        busy, channel_bytes = np.zeros(len(self.clocks)), np.zeros((self.chip_count, self.chip.hbm.channels))
+        for route in routes:
+            busy[route.servers] += route.uses * route.service_ps
+            for chip, nbytes in route.channel_bytes:
+                channel_bytes[chip] += route.uses / route.bursts * nbytes
+        chips = busy[: self.first_chip_link].reshape(self.chip_count, -1)
+        engines = chips[:, : self._first_port].reshape(-1, 2).max(axis=1)
+        link_busy_ps = chips[:, self._first_link : self._cache].ravel()
+        return {
+            "dma_busy_ps": np.maximum(engines, chips[:, self._first_port : self._first_link].ravel()),
+            "cache_busy_ps": float(chips[:, self._cache].max()),
+            "channel_busy_ps": np.concatenate(
+                [self.dram.channel_busy_ps(x[self._cache + 1 :]) for x in chips]
+            ),
+            "channel_bytes": channel_bytes.ravel(),
+            "link_busy_ps": link_busy_ps,
+            "link_bytes": link_busy_ps / self.link_ps_per_byte,
+            "chip_link_busy_ps": busy[self.first_chip_link :],
+        }

@@ -1,0 +1,83 @@
+"""Where a tensor lives: in TCMs or in HBM, on one chip or several, sharded or replicated."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hw_models.chip import Chip
+from sim_engine.errors import InputError
+from sim_engine.tensors import IN_HBM, Place
+
+Homes = tuple[tuple[Place, ...], ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Pass one as `on=` when making a tensor. Its rows, the first axis, are dealt in equal blocks to the
+    shards, and each shard has a copy in every one of its places."""
+
+    shards: Homes
+
+    def homes(self, chip: Chip, name: str, shape: tuple[int, ...]) -> Homes:
+        """The shards, once they are known to suit the chip and the tensor."""
+        if len(self.shards) > 1 and (not shape or shape[0] % len(self.shards)):
+            raise InputError(
+                f"tensor '{name}' of shape {shape} cannot be cut into {len(self.shards)} equal shards. "
+                f"Pad its first axis to a multiple of {len(self.shards)}."
+            )
+        for _, pe in (place for copies in self.shards for place in copies):
+            if pe >= chip.pe.count:
+                raise InputError(f"tensor '{name}' is placed on PE {pe}, but pe.count is {chip.pe.count}.")
+        return self.shards
+
+    @property
+    def chip_count(self) -> int:
+        return 1 + max(chip for copies in self.shards for chip, _ in copies)
+
+
+def _index(value: int, what: str) -> int:
+    try:
+        if operator.index(value) >= 0:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InputError(f"a {what} is named by a whole number, zero or more, not {value!r}.")
+
+
+def tcm(pe: int, chip: int = 0) -> Placement:
+    """In the TCM of one PE."""
+    return Placement((((_index(chip, "chip"), _index(pe, "PE")),),))
+
+
+def hbm(chip: int = 0) -> Placement:
+    """In the HBM of one chip."""
+    return Placement((((_index(chip, "chip"), IN_HBM),),))
+
+
+def _placements(items: Iterable[Placement | int], name: str) -> list[Placement]:
+    found = (
+        [item if isinstance(item, Placement) else tcm(item) for item in items]
+        if isinstance(items, Iterable)
+        else []
+    )
+    if not found:
+        raise InputError(
+            f"tapein.{name} needs at least one place, such as range(4) for four PEs, not {items!r}."
+        )
+    return found
+
+
+def sharded(places: Iterable[Placement | int]) -> Placement:
+    """A block of rows in each place, in order. A number stands for that PE's TCM on chip 0."""
+    return Placement(tuple(shard for place in _placements(places, "sharded") for shard in place.shards))
+
+
+def replicated(places: Iterable[Placement | int]) -> Placement:
+    """A copy in each place. A load reads the nearest, and a store is a multicast to them all."""
+    found = _placements(places, "replicated")
+    if len({len(place.shards) for place in found}) > 1:
+        raise InputError("tapein.replicated needs places that have the same number of shards.")
+    alike = zip(*(place.shards for place in found))
+    return Placement(
+        tuple(tuple(dict.fromkeys(place for copies in shard for place in copies)) for shard in alike)
+    )
