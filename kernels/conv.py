@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from tapein import InputError, Tensor, cdiv, next_power_of_2
 
 from .conv_kernels import conv2d_kernel, repack_weights_kernel
-from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, selected
+from .gemm import KERNEL_TYPES, multiply, operand, resolve_step
 from .gemm_epilogue import Epilogue, output_tensor
-from .gemm_tiles import Operand, Product, Tiles, Wishes, rank_tiles
+from .gemm_product import Operand, Product
+from .gemm_tiles import Tiles, Wishes, rank_tiles
 from .tiling import stream_block
 
 RULES = Path(__file__).parent / "rules" / "conv2d.rules.json"
@@ -57,7 +58,7 @@ def conv2d(
     added before the activation. The result is channels-last if `x` is.
     """
     window = _checked_window("conv2d", x, weight, groups, stride, padding, dilation)
-    step = resolve_step("conv2d", x, out, name, precision)
+    step = resolve_step("conv2d", x, out, name, precision, activation not in (None, "relu"))
     out = _output("conv2d", x, weight, window, out, step.output, name)
     epilogue = Epilogue(out, None, _per_channel("conv2d", bias, out), residual, activation, residual_first)
     _convolve(
@@ -93,7 +94,7 @@ def grouped_pointwise_conv2d(
         )
     groups = max(x.shape[1] // max(weight.shape[1], 1), 1) if groups is None else groups
     window = _checked_window(called, x, weight, groups, 1, 0, 1)
-    step = resolve_step(called, x, out, name, precision)
+    step = resolve_step(called, x, out, name, precision, activation not in (None, "relu"))
     out = _output(called, x, weight, window, out, step.output, name)
     epilogue = Epilogue(out, None, _per_channel(called, bias, out), residual, activation)
     _convolve(x, weight, window, groups, epilogue.checked(called), step, Wishes(split_k=None))
@@ -167,7 +168,7 @@ def _convolve(
     is_product = is_product and all(map(_is_one_run, (sampled, *epilogue.tensors)))
     taps = math.prod(window.size)
     context = {"pointwise": is_product, "group_channels": x.shape[-1], "groups": groups, "taps": taps}
-    variant = selected(x, RULES, context | {"dtype": x.dtype}, VARIANTS)
+    variant = x.device.rules.select(RULES, "variant", context | {"dtype": x.dtype}, VARIANTS)
     if variant == "gemm":
         if not is_product:
             raise InputError(f"{RULES.name}: the variant 'gemm' needs a context in which pointwise is true.")

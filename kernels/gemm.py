@@ -1,7 +1,7 @@
 """Matrix products: checking the operands, choosing a variant and its tiles, and launching it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,17 @@ from tapein import InputError, Tensor, cdiv, next_power_of_2
 
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_kernels import gemm_int4_kernel, gemm_kernel, sum_partials_kernel
-from .gemm_tiles import Operand, Product, Tiles, Wishes, rank_tiles
+from .gemm_product import Operand, Product
+from .gemm_tiles import Tiles, Wishes, rank_tiles
 from .tiling import stream_block
 
 RULES = Path(__file__).parent / "rules" / "gemm.rules.json"
-VARIANTS = ("whole_k", "split_k")
-"""With "split_k", k is split across PEs wherever the estimate says that it pays."""
+VARIANTS = ("whole_k", "split_k", "split_k_one_launch")
+"""The last two split k across PEs wherever the estimate says that it pays.
+
+"split_k" adds the partial sums in a second launch. "split_k_one_launch" saves that launch's overhead, but
+its programs steer on an atomic counter, so they are traced one by one, which takes the host far longer.
+"""
 
 KERNEL_TYPES = {
     "f64": tl.float64,
@@ -88,7 +93,9 @@ def gemm(
     `residual_first`, the residual is added before the activation. `b` may be narrower than `a`.
     """
     shape = _result_shape(a, b)
-    step = resolve_step("gemm", a, out, name, precision)
+    step = resolve_step(
+        "gemm", a, out, name, precision, scale is not None or activation not in (None, "relu")
+    )
     out = output_tensor("gemm", out, a, shape, step.output, name or "c")
     epilogue = Epilogue(out, scale, bias, residual, activation, residual_first).checked("gemm")
     multiply(a, b, epilogue, step, Wishes(block_m, block_n, block_k, num_stages, split_k))
@@ -96,13 +103,20 @@ def gemm(
 
 
 def resolve_step(
-    operator: str, x: Tensor, out: Tensor | None, name: str | None, own: dict[str, Any] | None
+    operator: str,
+    x: Tensor,
+    out: Tensor | None,
+    name: str | None,
+    own: dict[str, Any] | None,
+    fractions: bool = False,
 ) -> Any:
-    """The step's dtypes. Weights have no say, and an `out` tensor settles the output's."""
+    """The step's dtypes. Weights have no say, and an `out` tensor settles the output's.
+
+    `fractions` says that even sums of integers are finished into numbers that are not whole.
+    """
+    widened = "f32" if fractions and x.dtype == "i8" else WIDENED.get(x.dtype)
     own = ({"output": out.dtype} if out is not None else {}) | {k: v for k, v in (own or {}).items() if v}
-    step = x.device.precision.resolve(
-        operator, inputs=(x,), name=name, own=own, fallback={"output": WIDENED.get(x.dtype)}
-    )
+    step = x.device.precision.resolve(operator, inputs=(x,), name=name, own=own, fallback={"output": widened})
     is_integer = step.math == "i8"
     if step.math not in KERNEL_TYPES or step.math == "i32":
         raise InputError(f"{operator} multiplies floats or i8, not {step.math}. Set another math dtype.")
@@ -156,7 +170,9 @@ def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, 
         math.prod(batch),
         finish=epilogue.cost(step.accumulator),
     )
-    if wishes.split_k is None and _variant(a, product, wishes) == "whole_k":
+    variant = _variant(a, product, wishes)
+    product = replace(product, one_launch=variant == "split_k_one_launch")
+    if wishes.split_k is None and variant == "whole_k":
         wishes = wishes._replace(split_k=1)
     int4 = b if isinstance(b, Int4Weights) else None
     dev.choose(
@@ -168,17 +184,11 @@ def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, 
 def _variant(a: Tensor, product: Product, wishes: Wishes) -> str:
     context = {key: getattr(product, key) for key in ("m", "n", "k", "batch")} | {
         "dtype": a.dtype,
+        "launch_overhead_ns": a.device.chip.launch_overhead_ns,
         "blocks_given": any(wishes[:3]),
         "outputs_per_pe": product.batch * product.m * product.n // a.device.chip.pe.count,
     }
-    return selected(a, RULES, context, VARIANTS)
-
-
-def selected(x: Tensor, table: Path, context: dict[str, Any], variants: tuple[str, ...]) -> str:
-    variant: str = x.device.rules.select(table, "variant", context)
-    if variant not in variants:
-        raise InputError(f"{table.name}: unknown variant {variant!r}. Use one of {', '.join(variants)}.")
-    return variant
+    return str(a.device.rules.select(RULES, "variant", context, VARIANTS))
 
 
 def _with_batch_in_rows(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue]:
@@ -208,29 +218,30 @@ def _launch(
     a: Tensor, b: Tensor, int4: Int4Weights | None, epilogue: Epilogue, product: Product, tiles: Tiles
 ) -> None:
     dev, (m, k), n, splits = a.device, a.shape[-2:], product.n, tiles.split_k
-    partials = (
-        dev.empty((splits, *epilogue.out.shape), product.accumulator, "partials") if splits > 1 else None
-    )
-    target = epilogue.viewed(lambda x: x[None]) if partials is None else Epilogue(partials)
     grid: tuple[int, ...] = cdiv(m, tiles.block_m) * cdiv(n, tiles.block_n), product.batch, splits
+    target, meeting, scratch = epilogue.viewed(lambda x: x[None]).argument, None, []
+    if splits > 1:
+        scratch.append(dev.empty((splits, *epilogue.out.shape), product.accumulator, "partials"))
+        if product.one_launch:
+            scratch.append(dev.zeros(grid[:2], "i32", "arrivals"))
+            meeting = scratch[1], target
+        target = Epilogue(scratch[0]).argument
     while len(grid) > 1 and grid[-1] == 1:
         grid = grid[:-1]
     span = cdiv(cdiv(k, tiles.block_k), splits) * tiles.block_k
     sizes = a.shape[:-2], m, n, k, span, tiles.band
     options = tiles.options | {"MATH": KERNEL_TYPES[product.math], "SUM": KERNEL_TYPES[product.accumulator]}
-    try:
-        if int4 is None:
-            gemm_kernel[grid](a, b, target.argument, a.strides, b.strides, *sizes, **options)
-        else:
-            strides = a.strides, b.strides[-2:], int4.scales.strides
-            gemm_int4_kernel[grid](
-                a, b, int4.scales, target.argument, *strides, *sizes, int4.group_size, **options
-            )
-        if partials is not None:
-            sum_partials(partials, epilogue)
-    finally:
-        if partials is not None:
-            dev.free(partials)
+    if int4 is None:
+        gemm_kernel[grid](a, b, target, meeting, a.strides, b.strides, *sizes, **options)
+    else:
+        strides = a.strides, b.strides[-2:], int4.scales.strides
+        gemm_int4_kernel[grid](
+            a, b, int4.scales, target, meeting, *strides, *sizes, int4.group_size, **options
+        )
+    if splits > 1 and meeting is None:
+        sum_partials(scratch[0], epilogue)
+    for tensor in scratch:
+        dev.free(tensor)
 
 
 def sum_partials(partials: Tensor, epilogue: Epilogue) -> None:

@@ -7,13 +7,14 @@ import tapein.language as tl
 from tapein import InputError, Tensor, as_dtype
 
 from .activations import activate, check_activation
-from .gemm_tiles import Finish
+from .gemm_product import Finish
 
 
 class Epilogue(NamedTuple):
     """activation(sums * scale + bias) + residual. With `residual_first`, the activation comes last.
 
-    In a kernel, each tensor is a pair of a pointer and strides, with None for the axes it repeats along.
+    In a kernel, each tensor is a pair of a pointer and strides, with None for the axes it repeats along,
+    and `residual_first` is None when false, since a bool would be known only at run time.
     """
 
     out: Any
@@ -130,21 +131,24 @@ def store_finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: t
     """`index` has a block for each axis of the output, and `inside` its mask or None. The last two are masks."""
     out, strides = epilogue.out
     KIND: tl.constexpr = out.dtype.element_ty
-    is_exact: tl.constexpr = total.dtype.is_int() and epilogue.scale is None and epilogue.activation is None
-    if total.dtype != tl.float64 and not is_exact and epilogue[1:5] != (None, None, None, None):
+    ACTIVATION: tl.constexpr = epilogue.activation
+    stays_whole: tl.constexpr = (
+        total.dtype.is_int() and epilogue.scale is None and ACTIVATION in (None, "relu")
+    )
+    if total.dtype != tl.float64 and not stays_whole:
         total = total.to(tl.float32)
-    if epilogue.scale is not None:
-        total *= (
-            _fetch(epilogue.scale, index, inside) if isinstance(epilogue.scale, tuple) else epilogue.scale
-        )
+    if isinstance(epilogue.scale, tuple):
+        total *= _fetch(epilogue.scale, index, inside)
+    elif epilogue.scale is not None:
+        total *= epilogue.scale
     if epilogue.bias is not None:
         total += _fetch(epilogue.bias, index, inside)
-    if epilogue.residual_first is None:
-        total = activate(total, epilogue.activation)
-    if epilogue.residual is not None:
+    if epilogue.residual is not None and epilogue.residual_first is not None:
         total += _fetch(epilogue.residual, index, inside)
-    if epilogue.residual_first is not None:
-        total = activate(total, epilogue.activation)
+    if ACTIVATION is not None:
+        total = tl.maximum(total, 0) if total.dtype.is_int() else activate(total, ACTIVATION)
+    if epilogue.residual is not None and epilogue.residual_first is None:
+        total += _fetch(epilogue.residual, index, inside)
     if KIND.is_int() and total.dtype.is_floating():
         total = tl.floor(total + 0.5)
     if KIND.is_int() and KIND.primitive_bitwidth < 32:

@@ -20,10 +20,38 @@ def tile_corner(m: int, n: int, band: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.co
 
 
 @tapein.jit
+def _deliver(
+    total: tl.tensor,
+    epilogue: Epilogue,
+    meeting: tuple | None,
+    split: tl.tensor,
+    batch: tuple,
+    first_row: tl.tensor,
+    m: int,
+    cols: tl.tensor,
+    n: int,
+    PARTS: tl.constexpr,
+) -> None:
+    """Store a tile. At a `meeting`, the split that arrives last adds all the splits, always in one order."""
+    finish(total, epilogue, (split,) + batch, first_row, (m,), m, cols, n, PARTS)
+    if meeting is not None:
+        (arrivals, final), (partials, strides) = meeting, epilogue.out
+        tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(arrivals + tile, 1) == tl.num_programs(2) - 1:
+            rows = first_row + tl.arange(0, total.shape[0])[:, None]
+            total = tl.zeros_like(total)
+            for other in range(tl.num_programs(2)):
+                pointers = moved(partials, (other.to(tl.int64),) + batch + (rows, cols), strides)
+                total += tl.load(pointers, mask=(rows < m) & (cols < n), other=0)
+            finish(total, final, (0,) + batch, first_row, (m,), m, cols, n, PARTS)
+
+
+@tapein.jit
 def gemm_kernel(
     a: tl.tensor,
     b: tl.tensor,
     epilogue: Epilogue,
+    meeting: tuple | None,
     a_strides: tuple,
     b_strides: tuple,
     batch_shape: tuple,
@@ -55,7 +83,7 @@ def gemm_kernel(
         total = accumulate(total, left.to(MATH), right.to(MATH))
         a += a_step
         b += b_step
-    finish(total, epilogue, (split,) + batch, first_row, (m,), m, cols, n, PARTS)
+    _deliver(total, epilogue, meeting, split, batch, first_row, m, cols, n, PARTS)
 
 
 @tapein.jit
@@ -64,6 +92,7 @@ def gemm_int4_kernel(
     b: tl.tensor,
     scales: tl.tensor,
     epilogue: Epilogue,
+    meeting: tuple | None,
     a_strides: tuple,
     b_strides: tuple,
     scale_strides: tuple,
@@ -104,7 +133,7 @@ def gemm_int4_kernel(
         total = accumulate(total, even, low.reshape(BLOCK_K // 2, BLOCK_N))
         high = tl.fma((packed >> 4).to(MATH), scale, zero)
         total = accumulate(total, odd, high.reshape(BLOCK_K // 2, BLOCK_N))
-    finish(total, epilogue, (split,) + batch, first_row, (m,), m, cols, n, PARTS)
+    _deliver(total, epilogue, meeting, split, batch, first_row, m, cols, n, PARTS)
 
 
 @tapein.jit

@@ -12,9 +12,13 @@ from tapein import InputError, Tensor, as_dtype, cdiv, next_power_of_2
 from .activations import check_activation
 from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
 from .gemm_epilogue import Epilogue, output_tensor
-from .gemm_tiles import Finish, Operand, Product, Tiles, Wishes, rank_tiles
+from .gemm_product import Finish, Operand, Product
+from .gemm_tiles import Tiles, Wishes, rank_tiles
 from .moe_kernels import moe_expert_kernel, moe_route_kernel, moe_sort_kernel
 from .tiling import stream_block
+
+_FEW_ROWS = 16
+"""So many rows cost little more than one, and spare a popular expert from reading its weights again."""
 
 
 class Routing(NamedTuple):
@@ -175,7 +179,7 @@ def _multiply_by_expert(
     pairs = top_k * tokens
     # Tiles cannot depend on the routing, which the host does not know. They suit a random one.
     busy = min(math.ceil(experts * (1 - (1 - top_k / experts) ** tokens)), pairs)
-    typical = min(math.ceil(pairs / busy + math.sqrt(pairs / busy - 1)), tokens)
+    typical = min(max(math.ceil(pairs / busy + math.sqrt(pairs / busy - 1)), _FEW_ROWS), tokens)
     c = Operand(out.itemsize, out.strides)
     product = Product(
         typical, n, k, operand(x, step.math), operand(w, step.math), c, step.math, step.accumulator, busy

@@ -11,7 +11,7 @@ from tapein import Device, DTypeName, InputError, Size, Tensor
 
 from .. import conv
 from ..gemm import WIDENED
-from .gemm import epilogue_golden, expect_sums
+from .products import epilogue_golden, expect_sums
 
 
 @tapein.bench
@@ -73,7 +73,7 @@ def conv2d(
         sums = conv2d_golden(x.numpy(), weight.numpy(), stride, pads, dilation)
         return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, skip, y)
 
-    expect_sums(dev, y, golden, weight.size // out_channels)
+    expect_sums(dev, y, golden, weight.size // out_channels, x, weight)
 
 
 @tapein.bench
@@ -104,7 +104,7 @@ def grouped_pointwise_conv2d(
         sums = conv2d_golden(x.numpy(), weight.numpy()[:, :, None, None], 1, (0, 0), 1)
         return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, None, y)
 
-    expect_sums(dev, y, golden, weight.shape[1])
+    expect_sums(dev, y, golden, weight.shape[1], x, weight)
 
 
 def conv2d_golden(

@@ -1,7 +1,5 @@
 """The `gemm` bench."""
 
-import math
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -11,7 +9,7 @@ from tapein import Device, DTypeName, Size, Tensor, cdiv
 
 from ..gemm import WIDENED, Int4Weights
 from ..gemm import gemm as launch
-from .goldens import activation_golden
+from .products import epilogue_golden, expect_sums
 
 
 @tapein.bench
@@ -75,28 +73,7 @@ def gemm(
         total = (a.numpy().astype(np.float64) if dtype == "i8" else a.numpy()) @ right
         return epilogue_golden(total if scale is None else total * scale.numpy(), row, activation, skip, c)
 
-    expect_sums(dev, c, golden, k)
-
-
-def expect_sums(dev: Device, out: Tensor, golden: Callable[[], np.ndarray], length: int) -> None:
-    """Expect sums of `length` products, as closely as the dtypes of the steps so far allow."""
-    if not dev.verify_data:
-        return
-    steps, values, atol = dev.precision.steps, golden(), None
-    coarsest = max((tapein.as_dtype(step.coarsest) for step in steps), key=lambda dtype: dtype.epsilon)
-    if any(tapein.as_dtype(step.accumulator).is_narrow_float for step in steps):
-        # The sum is rounded after each block of k, and the errors add up like a random walk.
-        atol = coarsest.epsilon * (2 + math.sqrt(length / 8)) * float(np.sqrt(np.mean(np.square(values))))
-    dev.expect(out, values, atol=atol, precision=coarsest)
-
-
-def epilogue_golden(
-    total: np.ndarray, bias: Tensor | None, activation: str | None, residual: Tensor | None, out: Tensor
-) -> np.ndarray:
-    total = activation_golden(total if bias is None else total + bias.numpy(), activation)
-    total = total if residual is None else total + residual.numpy()
-    element = tapein.as_dtype(out.dtype)
-    return total if element.is_float else np.clip(np.floor(total + 0.5), element.smallest, element.largest)
+    expect_sums(dev, c, golden, k, a, b.scales if isinstance(b, Int4Weights) else b, scale)
 
 
 def int4_values(weights: Int4Weights) -> np.ndarray:

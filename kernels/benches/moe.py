@@ -9,8 +9,8 @@ from tapein import Device, FloatName, Size
 
 from ..gemm import resolve_step
 from ..moe import route, run_experts
-from .gemm import expect_sums
 from .goldens import activation_golden, softmax_golden
+from .products import expect_sums
 
 
 @tapein.bench
@@ -43,7 +43,7 @@ def moe(
     if not dev.verify_data:
         return
     # Rounding may settle a near tie either way, so the experts are those that the checked logits rank first.
-    expect_sums(dev, routing.logits, lambda: logits, dim)
+    expect_sums(dev, routing.logits, lambda: logits, dim, x, router)
     choices = top_experts(routing.logits.numpy(), top_k)
     dev.expect(routing.choices, choices.T)
     matrices = gate.numpy(), up.numpy(), down.numpy()
@@ -52,6 +52,7 @@ def moe(
         y,
         lambda: moe_golden(x.numpy(), logits, choices, *matrices, activation, renormalize),
         dim + hidden,
+        down,
     )
 
 

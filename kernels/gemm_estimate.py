@@ -1,0 +1,146 @@
+"""The time of a matrix product, for many candidate tilings at once: pipelined loops that run in waves."""
+
+from typing import Any
+
+import numpy as np
+
+from tapein.estimates import Costs, TransferCost
+
+from .gemm_product import Blocks, ceil_div
+
+
+class Pipeline:
+    """Each program takes `steps` of two loads and a dot. There are `splits` programs for each tile."""
+
+    def __init__(self, costs: Costs, blocks: Blocks, splits: Any, steps: Any) -> None:
+        self.blocks, self.splits, self.steps = blocks, splits, steps
+        self.costs, self.chip, self.product = costs, blocks.chip, blocks.product
+        product = self.product
+        m, n = np.minimum(blocks.m, product.m), np.minimum(blocks.n, product.n)
+        k = ceil_div(product.k * product.taps, steps * splits)  # the mean, since the last step is cut short
+        k = np.where(steps * splits * blocks.k > 1.1 * product.k * product.taps, k, blocks.k)
+        self.down, self.across = ceil_div(product.m, m), ceil_div(product.n, n)
+        self.programs = product.batch * self.down * self.across * splits
+        self.filled = product.m / (self.down * m), product.n / (self.across * n)
+        self.whole_programs = product.batch * (product.m // m) * (product.n // n) * splits
+        a, b, c = product.a, product.b, product.c
+        self.load_a = costs.transfer((m, k), a.strides, a.itemsize)
+        load_b = costs.transfer((ceil_div(k, b.packing), n), b.strides, b.itemsize)
+        self.load_b = TransferCost._make([*(x * product.b_count for x in load_b[:3]), load_b.latency_ns])
+        self.store = costs.transfer((m, n), c.strides, c.itemsize, is_write=True)
+        chained = product.b_count == 1  # dots that alternate between sums cannot run on from each other
+        self.dot_ns = (
+            product.b_count * b.packing * costs.dot_ns(m, n, ceil_div(k, b.packing), product.math, chained)
+        )
+        self.fill_ns = costs.dot_ns(1, 1, 1, product.math) - costs.dot_ns(1, 1, 1, product.math, True)
+        self.vector_ns = costs.vector_ns(blocks.m * blocks.k, a.vector_ops) + costs.vector_ns(
+            blocks.k * blocks.n, b.vector_ops * product.b_count
+        )
+        self.finish_ns = costs.vector_ns(blocks.tile, product.finish.plain_ops, product.finish.special_ops)
+        self.load_ns = self.load_a.own_ns + self.load_b.own_ns
+        self.latency_ns = np.maximum(self.load_a.latency_ns, self.load_b.latency_ns)
+        self.band = self._band()
+        self.missed = self._missed_shares()
+
+    def _band(self) -> Any:
+        """As many rows of tiles as keep their part of `a` in the cache, and at least a square wave."""
+        blocks, product = self.blocks, self.product
+        row_bytes = blocks.m * product.k * product.a.itemsize
+        square = np.sqrt(self.chip.pe.count * blocks.n / blocks.m)
+        most = np.clip(np.maximum(self.chip.cache.size_mib * 2**20 / 3 // row_bytes, square), 1, self.down)
+        return ceil_div(self.down, ceil_div(self.down, most.astype(np.int64)))
+
+    def _missed_shares(self) -> tuple[Any, Any]:
+        """The share of the loads of a, and of b, that reach the HBM."""
+        blocks, product, capacity = self.blocks, self.product, self.chip.cache.size_mib * 2**20
+        if not capacity:
+            return 1.0, 1.0
+        a_bytes = self.band * blocks.m * product.k * product.a.itemsize
+        wave_across = np.clip(self.chip.pe.count / self.band, 1, self.across)
+        a_uses = np.where(a_bytes < capacity / 2, self.across, wave_across) * product.taps
+        b_held = product.k * product.taps * product.n * product.b.itemsize + a_bytes < capacity
+        return 1 / a_uses, 1 / np.where(b_held, self.down, self.band)
+
+    def _memory_ns(self) -> Any:
+        """The time for which all programs together occupy the busier of the shared parts."""
+        a, b, store, finish = self.load_a, self.load_b, self.store, self.product.finish
+        (rows, cols), (a_missed, b_missed) = self.filled, self.missed
+        written = np.where(
+            self.splits > 1, self.product.sum_bytes, self.product.c.itemsize + finish.loaded_bytes
+        )
+        stored = rows * cols * written / self.product.c.itemsize
+        shared = self.steps * (rows * a.shared_ns + cols * b.shared_ns) + stored * store.shared_ns
+        hbm = self.steps * (rows * a_missed * a.hbm_ns + cols * b_missed * b.hbm_ns) + stored * store.hbm_ns
+        return self.programs * _softly_max(shared, hbm)
+
+    def _residents(self, stages: Any) -> Any:
+        tcm, registers = self.blocks.room(np.minimum(stages, self.steps))
+        count = np.minimum(self.chip.pe.max_programs, ceil_div(self.programs, self.chip.pe.count))
+        for capacity, needed in ((self.chip.tcm_bytes, tcm), (self.chip.register_bytes, registers)):
+            count = np.where(needed > 0, np.minimum(count, capacity // np.maximum(needed, 1)), count)
+        return np.maximum(count, 1)
+
+    def _turns(self) -> Any:
+        """Programs on the busiest PE. Tiles at the edges are cheaper, and fill gaps between the whole ones."""
+        pes, edges = self.chip.pe.count, self.programs - self.whole_programs
+        edge_size = (self.programs * self.filled[0] * self.filled[1] - self.whole_programs) / np.maximum(
+            edges, 1
+        )
+        whole_turns = ceil_div(self.whole_programs, pes)
+        return whole_turns + (ceil_div(self.programs, pes) - whole_turns) * (0.3 + 0.7 * edge_size)
+
+    def _ends_ns(self) -> tuple[Any, Any, Any]:
+        """A program's first step and its store: without the transfers, and with them in the first and later waves."""
+        chip, a, b, store = self.chip, self.load_a, self.load_b, self.store
+        waits_ns = chip.pe.dispatch_cycles / chip.clock_ghz + self.latency_ns + store.latency_ns
+        bare_ns = waits_ns + self.dot_ns + self.vector_ns + self.fill_ns + self.finish_ns
+        # PEs start and end together, so their first loads and last stores queue for the shared parts.
+        busy, (a_missed, b_missed) = np.minimum(self.programs, chip.pe.count), self.missed
+        crowd_ns = busy * np.maximum(a.shared_ns + b.shared_ns, a_missed * a.hbm_ns + b_missed * b.hbm_ns)
+        store_ns = np.maximum(store.own_ns, busy * np.maximum(store.shared_ns, store.hbm_ns))
+        first_ns = bare_ns + np.maximum(self.load_ns, crowd_ns) + store_ns
+        return bare_ns, first_ns, (first_ns + bare_ns + self.load_ns + store.own_ns) / 2
+
+    def time_ns(self, stages: Any) -> Any:
+        """The longest of three limits: a program's own waits, its PE's units, and the shared parts."""
+        steps, turns, residents = self.steps, self._turns(), self._residents(stages)
+        waves = np.maximum(turns / residents, ceil_div(self.whole_programs, self.chip.pe.count * residents))
+        bare_ns, first_ns, later_ns = self._ends_ns()
+        step_ns = np.maximum(np.maximum(self.dot_ns, self.vector_ns), self.load_ns)
+        round_trip_ns = self.load_ns + self.latency_ns + self.vector_ns + self.dot_ns
+        period_ns = np.maximum(step_ns, round_trip_ns / stages)
+        waiting_ns = first_ns + (waves - 1) * later_ns + waves * (steps - 1) * period_ns
+        vector_ns = steps * self.vector_ns + self.finish_ns + self.costs.vector_ns(self.blocks.tile)
+        program_ns = np.maximum(
+            np.maximum(steps * self.load_ns, self.store.own_ns),
+            np.maximum(steps * self.dot_ns + self.fill_ns, vector_ns),
+        )
+        # A PE that ends its wave first takes as many of the last programs as it has room for.
+        last = self.programs % (self.chip.pe.count * residents) * (turns > residents)
+        turns = turns + (np.minimum(last, residents) - ceil_div(last, self.chip.pe.count)) / 2
+        exposed_ns = (waves - 1) * np.maximum(later_ns - step_ns, 0) / residents**2
+        working_ns = first_ns + (steps - 1) * step_ns + (turns - 1) * program_ns + exposed_ns
+        launch_ns = _softly_max(np.maximum(waiting_ns, working_ns), self._memory_ns() + bare_ns)
+        return self.chip.launch_overhead_ns + launch_ns + self._reducing_ns()
+
+    def _reducing_ns(self) -> Any:
+        """The partial sums of a split k are read back and added: by one split of each tile, or by a second launch."""
+        chip, product, finish = self.chip, self.product, self.product.finish
+        adders = (
+            np.minimum(self.programs // self.splits, chip.pe.count) if product.one_launch else chip.pe.count
+        )
+        share = ceil_div(product.batch * product.m * product.n, adders)
+        load = self.costs.transfer((self.splits * share,), (1,), product.sum_bytes)
+        memory_ns = adders * np.maximum(load.shared_ns, 0 if chip.cache.size_mib else load.hbm_ns)
+        adding_ns = self.costs.vector_ns(share, self.splits + finish.plain_ops, finish.special_ops)
+        working_ns = np.maximum(load.own_ns, memory_ns) + adding_ns + 2 * self.store.latency_ns
+        if product.one_launch:
+            return (self.splits > 1) * (
+                working_ns + ceil_div(self.splits, chip.pe.stages) * self.store.latency_ns
+            )
+        return (self.splits > 1) * (working_ns + chip.launch_overhead_ns)
+
+
+def _softly_max(one: Any, other: Any) -> Any:
+    """Two limits that are nearly equal get in each other's way."""
+    return np.maximum(one, other) + 0.05 * np.minimum(one, other) ** 2 / np.maximum(one, other)

@@ -1,0 +1,77 @@
+import itertools
+import random
+
+import pytest
+from matrix_cases import random_overrides
+
+import tapein
+
+
+def constants(result):
+    return result.launches[0].launch.kernel.constants
+
+
+@pytest.mark.parametrize("chip", ["npu16", "edge", "a100", "h100", "h200", "tpu-v4", "wormhole"])
+def test_a_large_product_nears_the_roofline(chip):
+    result = tapein.run("gemm", chip, m=4096, n=4096, k=4096)
+    assert result.statistics.roofline_share >= 0.85 and not result.findings
+
+
+@pytest.mark.parametrize("chip", ["npu16", "edge", "a100", "h100", "tpu-v4", "wormhole"])
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_skinny_product_nears_the_bandwidth(chip, transpose_b):
+    assert (
+        tapein.run("gemm", chip, m=1, n=8192, k=8192, transpose_b=transpose_b).statistics.roofline_share
+        >= 0.75
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_choice_is_close_to_the_best_of_a_search(seed):
+    rng = random.Random(seed)
+    job = {"overrides": random_overrides(rng) | {"pe.tcm_kib": 300, "pe.register_kib": 0}, "sanitize": False}
+    job |= {side: rng.randint(60, 256) for side in "mnk"}
+    searched = [
+        tapein.run("gemm", **job, block_m=m, block_n=n, block_k=k).time_ns
+        for m, n, k in itertools.product((32, 128), (32, 64, 128), (32, 128))
+    ]
+    assert tapein.run("gemm", **job).time_ns <= 1.15 * min(searched)
+
+
+def test_k_is_split_only_where_it_pays():
+    job = {"m": 16, "n": 64, "k": 32768}
+    split, whole = tapein.run("gemm", **job), tapein.run("gemm", **job, split_k=1)
+    assert split.time_ns < 0.7 * whole.time_ns
+    assert len(tapein.run("gemm", overrides={"launch_overhead_ns": 1e6}, **job).launches) == 1
+
+
+def test_given_settings_are_used_as_given():
+    result = tapein.run("gemm", m=16, n=64, k=4096, block_m=64, block_n=8, block_k=32, num_stages=5)
+    assert [constants(result)[f"BLOCK_{side}"] for side in "MNK"] == [64, 8, 32]
+    assert [launch.grid for launch in result.launches] == [(8,)]
+    assert result.launches[0].launch.kernel.num_stages == 5
+    assert constants(tapein.run("gemm", m=256, n=256, k=256, block_n=8))["BLOCK_N"] == 8
+    assert tapein.run("gemm", m=16, n=64, k=4096, split_k=5).launches[0].grid[2] == 5
+
+
+@pytest.mark.parametrize(
+    "given", [{"block_m": 512, "block_n": 512, "block_k": 64}, {"block_m": 512, "block_n": 512}]
+)
+def test_given_blocks_that_do_not_fit_are_refused(given):
+    with pytest.raises(tapein.DoesNotFitError):
+        tapein.run("gemm", "edge", m=512, n=512, k=64, **given)
+
+
+@pytest.mark.parametrize("overrides", [{"pe.tcm_kib": 0.25}, {"pe.count": 1000, "noc.topology": "crossbar"}])
+def test_extreme_chips(overrides):
+    assert tapein.run(
+        "gemm", verify_data=True, overrides=overrides, m=20, n=20, k=20, activation="gelu"
+    ).verified
+
+
+@pytest.mark.parametrize(
+    "options", [{"activation": "gelu", "residual": True}, {"out_dtype": "f32", "bias": True}]
+)
+def test_a_fused_epilogue_neither_spills_nor_costs_much(options):
+    plain, fused = (tapein.run("gemm", "h100", m=2048, n=2048, k=4096, **x) for x in ({}, options))
+    assert not fused.findings and fused.time_ns < 1.25 * plain.time_ns
