@@ -14,6 +14,7 @@ from .runtime.benches import Bench, bench, run
 from .runtime.device import Device
 from .runtime.kernel import Kernel, jit
 from .runtime.parameters import DTypeName, FloatName, Size
+from .runtime.placement import Placement, hbm, replicated, sharded, tcm
 from .runtime.result import BenchResult, LaunchResult, replay
 from .runtime.tensor import Tensor
 
@@ -33,6 +34,7 @@ __all__ = [
     "KernelError",
     "LaunchResult",
     "LimitError",
+    "Placement",
     "Size",
     "TapeinError",
     "Tensor",
@@ -42,11 +44,15 @@ __all__ = [
     "bench",
     "cdiv",
     "constexpr_function",
+    "hbm",
     "heuristics",
     "jit",
     "load_chip",
     "next_power_of_2",
     "replay",
+    "replicated",
     "report_progress",
     "run",
+    "sharded",
+    "tcm",
 ]

@@ -10,8 +10,8 @@ import numpy as np
 
 from hw_models.chip import Chip
 from hw_models.hbm import Dram
-from hw_models.matrix_unit import MatrixUnit
 from hw_models.noc import Network, network_of
+from hw_models.parts import matrix_unit_of
 from sim_engine.dtypes import F32, as_dtype
 from sim_engine.runs import window_traffic
 from sim_engine.units import PS_PER_NS
@@ -43,7 +43,7 @@ class Costs:
 
     def dot_ns(self, m: Any, n: Any, k: Any, dtype: str, accumulating: bool = False) -> Any:
         """(m x k) times (k x n). An `accumulating` dot adds to the result of the dot just before it."""
-        chip, element, unit = self.chip, as_dtype(dtype), MatrixUnit(self.chip)
+        chip, element, unit = self.chip, as_dtype(dtype), matrix_unit_of(self.chip)
         rate = chip.matrix_rate(element.itemsize, chip.matrix.tf32 and element is F32)
         continues = accumulating and chip.matrix.dataflow == "os"
         cycles = unit.product_cycles(m, n, k, rate, continues=continues, follows=accumulating)

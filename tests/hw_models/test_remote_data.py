@@ -184,7 +184,7 @@ def test_barriers_order_all_programs(steer):
 
 def test_a_barrier_of_more_programs_than_fit_says_so():
     dev = tapein.Device(overrides={"pe.count": 2, "pe.max_programs": 1})
-    with pytest.raises(tapein.DeadlockError, match="Program 2 would signal it .* has no room on a PE"):
+    with pytest.raises(tapein.DeadlockError, match=r"Program 2 would signal it .* has no room on a PE"):
         reverse_twice[(3,)](dev.empty(3, "i32"), False)
 
 
