@@ -16,6 +16,7 @@ from typing import Any
 from hw_models.chip_file import DEFAULT_CHIP, ChipLike
 from sim_engine.errors import InputError, TapeinError, suggest
 
+from .choosing import default_won, is_surely_no_slower
 from .device import Device
 from .parameters import parameters_of, resolve_parameters
 from .result import BenchResult
@@ -58,6 +59,18 @@ class Bench:
             self.function(device, **values)
         return device.result()
 
+    def run_afresh(self, parameters: Mapping[str, Any], tune: bool = False, **options: Any) -> BenchResult:
+        """Run on a new `Device(**options)`. Tuned, the result is never slower than the default."""
+        result = self.run_on(Device(tune=tune, **options), parameters)
+        if not tune or is_surely_no_slower(result.about["tuning"], result.time_ns):
+            return result
+        default = self.run_on(Device(**options), parameters)
+        if result.time_ns <= default.time_ns:
+            return result
+        for about in (default.about, default.engine.op_log.about):
+            about["tuning"] = [default_won(default.time_ns)]
+        return default
+
 
 def _finite(value: Any) -> bool:
     return isinstance(value, float) and abs(value) < float("inf")
@@ -98,7 +111,9 @@ def run(
         for key in _DEVICE_OPTIONS
         if key in keywords and (key not in own or key in given)
     }
-    return found.run_on(Device(chip, verify_data, overrides=overrides, **options), given | keywords)
+    return found.run_afresh(
+        given | keywords, chip=chip, verify_data=verify_data, overrides=overrides, **options
+    )
 
 
 def _benches_in(module: ModuleType) -> dict[str, Bench]:

@@ -61,15 +61,40 @@ class Chooser:
             return 0
         if search not in self._searches:
             best = min(times_ps, key=times_ps.__getitem__)
-            self._searches[search] = (
-                best,
-                {
-                    "kernels": kernels,
-                    "trials": len(times_ps),
-                    "default_ns": times_ps[min(times_ps)] / PS_PER_NS,
-                    "best_ns": times_ps[best] / PS_PER_NS,
-                    "config": str(configs[best]),
-                },
+            record = _record(
+                kernels,
+                len(times_ps),
+                times_ps[min(times_ps)] / PS_PER_NS,
+                times_ps[best] / PS_PER_NS,
+                configs[best],
             )
+            self._searches[search] = best, record
         best, self.tuned[search] = self._searches[search]
         return best
+
+
+def _record(
+    kernels: list[str], trials: int, default_ns: float, best_ns: float, config: object
+) -> dict[str, Any]:
+    return {
+        "kernels": kernels,
+        "trials": trials,
+        "default_ns": default_ns,
+        "best_ns": best_ns,
+        "config": str(config),
+    }
+
+
+def is_surely_no_slower(searches: Sequence[dict[str, Any]], time_ns: float) -> bool:
+    """Whether a tuned run kept every default, or was one search and nothing else.
+
+    In any other, a faster operator may have left the cache colder for the next.
+    """
+    if len(searches) == 1 and searches[0]["best_ns"] == time_ns:
+        return True
+    return all(search["best_ns"] == search["default_ns"] for search in searches)
+
+
+def default_won(time_ns: float) -> dict[str, Any]:
+    """The record of a run whose tuned operators were slower together."""
+    return _record(["the whole run"], 2, time_ns, time_ns, "default")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -130,3 +132,23 @@ def test_trial_forgets_writes_assumptions_and_expectations():
     assert [launch.kernel.name for launch in launches] == ["increment"]
     assert not x.data.any() and not result.launches and not result.checks
     assert dev.engine.assumed_bytes(x.layout.buffer) is None and dev.engine.now_ps == 0
+
+
+def test_whole_run_is_never_slower_than_the_default():
+    def spoiled(dev, penalty: int):
+        x = dev.random(N)
+        block = dev.choose([16, 1024], lambda block: add_one(x, x, block) or block)
+        for _ in range(penalty * (block == 1024) + 1):
+            add_one(x, x, 1024)
+
+    default = tapein.run(spoiled, penalty=0)
+    assert tapein.run(spoiled, penalty=0, tune=True).time_ns < default.time_ns
+    tuned = tapein.run(spoiled, penalty=40, tune=True)
+    assert tuned.time_ns == default.time_ns and "the whole run, 2 trials" in str(tuned)
+
+
+def test_tune_option(tapein_command):
+    shape = ("-p", "m=16", "-p", "n=64", "-p", "k=512", "--verify-data", "--json")
+    default, tuned = (json.loads(tapein_command("run", "gemm", *shape, *x).out) for x in ([], ["--tune"]))
+    assert default["tuning"] is None and tuned["tuning"][0]["default_ns"] == default["time_ns"]
+    assert tuned["verified"] and tuned["time_ns"] <= default["time_ns"]

@@ -111,8 +111,13 @@ def test_checks_agree_with_brute_force():
 
     contexts = [dict(zip("ab", values)) for values in product(range(-2, 12), repeat=2)]
     for _ in range(200):
-        matches = [{key: condition() for key in rng.sample("ab", rng.randint(1, 2))} for _ in range(rng.randint(1, 6))]
-        fired = {next((at for at, x in enumerate(matches, 1) if holds(x, context)), None) for context in contexts}
+        matches = [
+            {key: condition() for key in rng.sample("ab", rng.randint(1, 2))}
+            for _ in range(rng.randint(1, 6))
+        ]
+        fired = {
+            next((at for at, x in enumerate(matches, 1) if holds(x, context)), None) for context in contexts
+        }
         errors = check_table(table_of(*matches)).errors
         assert {x.rule for x in errors} == {*range(1, len(matches) + 1)} - fired | {None} & fired, matches
         for error in errors:
@@ -152,8 +157,12 @@ def test_limit_on_contexts():
 
 
 def test_intent():
-    assert check_intent(EXAMPLE, "variant", lambda c: "wide" if c["dtype"] == "f16" and c["batch"] > 1 else "default")
-    report = check_intent(EXAMPLE, "variant", lambda dtype, batch: "wide" if dtype == "f16" and batch >= 1 else "default")
+    assert check_intent(
+        EXAMPLE, "variant", lambda c: "wide" if c["dtype"] == "f16" and c["batch"] > 1 else "default"
+    )
+    report = check_intent(
+        EXAMPLE, "variant", lambda dtype, batch: "wide" if dtype == "f16" and batch >= 1 else "default"
+    )
     assert [x.context for x in report.errors] == [{"dtype": "f16", "batch": 1}]
     assert not report and not report.to_dict()["ok"]
 
@@ -179,7 +188,16 @@ def test_result_names_the_rule_that_fired(shipped):
 def test_overrides(shipped, tmp_path):
     always = {"variant": [{"match": {}, "value": "wide"}]}
     same, other = write(tmp_path / "mine" / "op.rules.json", always), write(tmp_path / "try.json", always)
-    for given in (same, [str(same)], same.parent, other, f"op={other}", {"op": other}, {"op": always}, always):
+    for given in (
+        same,
+        [str(same)],
+        same.parent,
+        other,
+        f"op={other}",
+        {"op": other},
+        {"op": always},
+        always,
+    ):
         rules = RuleSelector(given)
         assert rules.select(shipped, "variant", {"dtype": "f32", "batch": 1}) == "wide"
         assert rules.select(shipped, "order", {}) == "default"
@@ -189,7 +207,9 @@ def test_overrides(shipped, tmp_path):
 
 
 def test_override_of_another_table_is_reported_as_unused(shipped, tmp_path):
-    dev = tapein.Device(rules=write(tmp_path / "sibling.rules.json", {"variant": [{"match": {}, "value": "wide"}]}))
+    dev = tapein.Device(
+        rules=write(tmp_path / "sibling.rules.json", {"variant": [{"match": {}, "value": "wide"}]})
+    )
     assert dev.rules.select(shipped, "variant", {"dtype": "f32", "batch": 1}) == "default"
     assert "unused_rules" in [x.kind for x in dev.result().findings]
 
@@ -204,4 +224,14 @@ def test_override_of_another_table_is_reported_as_unused(shipped, tmp_path):
 )
 def test_misspelled_overrides(shipped, table, message):
     with pytest.raises(tapein.InputError, match=message):
-        RuleSelector({"op": table}).select(shipped, "variant", {"dtype": "f32", "batch": 1}, ("wide", "default"))
+        RuleSelector({"op": table}).select(
+            shipped, "variant", {"dtype": "f32", "batch": 1}, ("wide", "default")
+        )
+
+
+def test_rules_option(tapein_command, tmp_path):
+    mine = write(tmp_path / "gemm.rules.json", {"variant": [{"match": {}, "value": "whole_k"}]})
+    job = ("run", "gemm", "-p", "m=16", "-p", "n=16", "-p", "k=16384", "--json")
+    default, whole = (json.loads(tapein_command(*job, *x).out) for x in ([], ["--rules", mine]))
+    assert (whole["rules"][0]["file"], whole["rules"][0]["value"]) == (str(mine), "whole_k")
+    assert default["rules"][0]["value"] == "split_k" and default["time_ns"] < whole["time_ns"]

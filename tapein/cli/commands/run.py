@@ -35,14 +35,14 @@ def run_bench(
 ) -> None:
     """Time a bench on a chip, and say what bounds it."""
     from ...runtime.benches import find_bench
-    from ...runtime.device import Device
 
     if save_log is not None:
         check_writable(save_log)
     with working(as_json):
-        device = Device(
-            chip,
-            verify_data or save_log is not None,
+        result = find_bench(bench).run_afresh(
+            options.parse_pairs(parameters, "-p"),
+            chip=chip,
+            verify_data=verify_data or save_log is not None,
             overrides=options.parse_pairs(overrides, "--set"),
             sanitize=not no_sanitize,
             seed=seed,
@@ -51,7 +51,6 @@ def run_bench(
             tune=tune,
             keep_inputs=save_log is not None,
         )
-        result = find_bench(bench).run_on(device, options.parse_pairs(parameters, "-p"))
         if save_log is not None:
             result.engine.op_log.save(save_log)
     finish(result, as_json)
