@@ -42,11 +42,11 @@ def _integer(x: Any, name: str) -> Block:
 
 
 def rcp_rn(x: Any) -> Block:
-    return 1 / _float(x, "rcp_rn")
+    return div_rn(1, _float(x, "rcp_rn"))
 
 
 def rcbrt(x: Any) -> Block:
-    return 1 / cbrt(x)
+    return rcp_rn(cbrt(x))
 
 
 def exp10(x: Any) -> Block:
@@ -68,11 +68,11 @@ def hypot(x: Any, y: Any) -> Block:
 
 
 def rhypot(x: Any, y: Any) -> Block:
-    return 1 / hypot(x, y)
+    return rcp_rn(hypot(x, y))
 
 
 def normcdf(x: Any) -> Block:
-    return 0.5 * erfc(_float(x, "normcdf") * -_math.sqrt(0.5))
+    return erfc(_float(x, "normcdf") * -_math.sqrt(0.5)) * 0.5
 
 
 def saturatef(x: Any) -> Block:
@@ -145,7 +145,7 @@ def clz(x: Any) -> Block:
 def ffs(x: Any) -> Block:
     """The place of the lowest set bit, from 1; or 0 if there is none."""
     bits = _integer(x, "ffs")
-    return bits.dtype.int_bitwidth - clz(bits & -bits)
+    return to_block(bits.dtype.int_bitwidth) - clz(bits & -bits)
 
 
 def mulhi(x: Any, y: Any) -> Block:
