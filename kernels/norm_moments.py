@@ -15,20 +15,9 @@ Moments = tuple[tl.tensor, tl.tensor, tl.tensor]
 
 
 @tapein.jit
-def load_input(
-    x: Strided,
-    residual: Strided | None,
-    residual_out: Strided | None,
-    at: list[tl.tensor],
-    MATH: tl.constexpr,
-) -> tl.tensor:
-    """x + residual, which also goes to `residual_out`."""
+def load_input(x: Strided, residual: Strided | None, at: list[tl.tensor], MATH: tl.constexpr) -> tl.tensor:
     value = widened(tl.load(*locate(x, at), other=0), MATH)
-    if residual is not None:
-        value += widened(tl.load(*locate(residual, at), other=0), MATH)
-    if residual_out is not None:
-        store_tile(residual_out, at, value.to(MATH))
-    return value
+    return value if residual is None else value + widened(tl.load(*locate(residual, at), other=0), MATH)
 
 
 @tapein.jit
@@ -58,7 +47,7 @@ def span_moments(
 ) -> Moments:
     count, mean, squares = no_moments(MATH, BLOCK)
     for start in range(first, stop, BLOCK[-1]):
-        value = load_input(x, residual, None, chunk_index(rows, start, BLOCK), MATH)
+        value = load_input(x, residual, chunk_index(rows, start, BLOCK), MATH)
         if CENTER:
             width = tl.minimum(stop - start, BLOCK[-1])
             middle = row_sum(value, ACC) / width

@@ -19,6 +19,7 @@ from .rows import (
     run_rows,
     span_of,
     statistics_scratch,
+    store_chunks,
 )
 from .steps import Precision, Step, accumulated, checked_output, resolve_step, row_sum, widened
 from .streaming import Arithmetic
@@ -71,14 +72,15 @@ def norm_kernel(
     for tile in range(TILES):
         rows = row_index(tl.program_id(0).to(tl.int64) * TILES + tile, t.out.shape, BLOCK)
         places = [chunk_index(rows, start, BLOCK) for start in starts]
-        values = [load_input(t.x, t.residual, t.residual_out, at, MATH) for at in places]
+        values = [load_input(t.x, t.residual, at, MATH) for at in places]
+        if t.residual_out is not None:
+            store_chunks(t.residual_out, places, values, MATH)
         if CENTER:
             mean = accumulated(reduce(tl.add, [row_sum(value, ACC) for value in values]), ACC) / COLS
             values = [padded(value - mean, COLS - start, 0.0) for value, start in zip(values, starts)]
         squares = accumulated(reduce(tl.add, [row_sum(value * value, ACC) for value in values]), ACC)
         scale = tl.rsqrt(squares / COLS + eps)
-        for at, value, (weight, bias) in zip(places, values, affines):
-            store_tile(t.out, at, affine(value * scale, weight, bias).to(MATH))
+        store_chunks(t.out, places, (affine(x * scale, *pair) for x, pair in zip(values, affines)), MATH)
 
 
 @tapein.jit
@@ -100,8 +102,9 @@ def wide_norm_kernel(
     first, stop = span_of(cols, CHUNKS, BLOCK)
     for start in range(first, stop, BLOCK[-1]):
         at = chunk_index(rows, start, BLOCK)
-        # The sum is stored only in this second pass, because `residual_out` may be the residual itself.
-        value = load_input(t.x, t.residual, t.residual_out, at, MATH)
+        value = load_input(t.x, t.residual, at, MATH)
+        if t.residual_out is not None:  # only in this second pass, because it may be the residual itself
+            store_tile(t.residual_out, at, value.to(MATH))
         value = (value - mean if CENTER else value) * scale
         store_tile(t.out, at, affine(value, *load_affine(t, at, WEIGHT_OFFSET, MATH)).to(MATH))
 
@@ -129,7 +132,9 @@ def _launch(step: Step, t: NormTensors, eps: float, center: bool, weight_offset:
     def launch(plan: RowPlan) -> None:
         tiling = plan.block, plan.trips
         if plan.variant == "one_pass":
-            norm_kernel[plan.grid](t, eps, shape[-1], center, weight_offset, *dtypes, *tiling)
+            norm_kernel[plan.grid](
+                t, eps, shape[-1], center, weight_offset, *dtypes, *tiling, num_stages=plan.stages
+            )
             return
         partials = statistics_scratch(step, shape, plan, 3 if center else 1)
         if partials:

@@ -6,7 +6,7 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import tapein
@@ -25,11 +25,12 @@ from .streaming import (
     tile_count,
     tile_transfer,
 )
-from .strided import Strided, lanes, tile_index
+from .strided import Strided, lanes, store_tile, tile_index
 
 VARIANTS = ("one_pass", "streamed", "split")
 _MOST_CHUNKS = 32  # of a row that is held whole
-_MOST_TRIPS = 16  # tiles of rows for which one program keeps its weights
+_TRIPS = (1, 4, 16)  # tiles of rows for which one program may keep its weights
+_MOST_PLANS = 16
 _STATISTICS_BYTES = 32  # room for each row's running values
 _STATISTICS = Arithmetic(8, 1)  # ops on those, for each chunk
 
@@ -39,6 +40,7 @@ class RowPlan(NamedTuple):
     grid: tuple[int, int]  # groups of rows, and spans of each row
     block: Block  # rows along each leading axis, then the columns of a chunk
     trips: int  # one_pass: tiles of rows in each program. Otherwise: chunks in each span
+    stages: int | None = None  # one_pass: a buffer for each chunk, so that a tile's loads go out together
 
     @property
     def merge(self) -> int:
@@ -72,6 +74,16 @@ def padded(chunk: tl.tensor, width: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
     return chunk
 
 
+@tapein.jit
+def store_chunks(
+    out: Strided, places: list[list[tl.tensor]], values: Iterable[tl.tensor], MATH: tl.constexpr
+) -> None:
+    """Finishes all the chunks first. One that took the buffer of the chunk before would wait for its store."""
+    finished = [value.to(MATH).to(out.pointer.dtype.element_ty) for value in values]
+    for at, value in zip(places, finished):
+        store_tile(out, at, value)
+
+
 def statistics_scratch(step: Step, shape: tuple[int, ...], plan: RowPlan, count: int) -> list[Strided]:
     """`count` tensors with a number for each span of each row, or none if rows are not split."""
     dtype, sizes = "f64" if step.math == "f64" else "f32", (*shape[:-1], plan.grid[1])
@@ -93,18 +105,18 @@ class RowJob(NamedTuple):
     weights: Sequence[Strided]  # the same for every row
     arithmetic: Arithmetic
 
-    def one_pass(self, block: Block) -> tuple[RowPlan, Work]:
+    def one_pass(self, block: Block, trips: int = 1) -> tuple[RowPlan, Work]:
         chip, rows, width = self.chip, math.prod(block[:-1]), block[-1]
         tiles, chunks = tile_count(self.shape[:-1], block), cdiv(self.shape[-1], width)
-        # Keeping the weights for several tiles pays, as long as every PE still has many programs.
-        spare = tiles // (chip.pe.count * 2 * chip.pe.max_programs)
-        trips = max(1, min(_MOST_TRIPS // rows, spare)) if self.weights else 1
         transfers = [tile_transfer(chip, x, block, chunks * trips) for x in (*self.inputs, *self.outputs)]
         transfers += [tile_transfer(chip, x, block, chunks) for x in self.weights]
-        staged = min(chunks * trips, chip.pe.stages) * sum(x.pointer.itemsize for x in self.inputs)
-        held = rows * (width * (4 * chunks + 4 + staged) + _STATISTICS_BYTES)
+        # In a loop, the next tile arrives while this one is worked on. Otherwise its buffers are used again.
+        loaded = sum(x.pointer.itemsize for x in self.inputs)
+        held = rows * (
+            width * (chunks * (4 + loaded if trips > 1 else max(4, loaded)) + 8) + _STATISTICS_BYTES
+        )
         held += width * (chunks + 1) * 4 * len(self.weights)
-        plan = RowPlan("one_pass", (cdiv(tiles, trips), 1), block, trips)
+        plan = RowPlan("one_pass", (cdiv(tiles, trips), 1), block, trips, chunks)
         return plan, Work(plan.grid[0], transfers, chunks * trips * self._cycles(block), held, trips)
 
     def looped(self, block: Block, split: bool) -> tuple[RowPlan, Work]:
@@ -125,17 +137,29 @@ class RowJob(NamedTuple):
         each = Arithmetic(self.arithmetic.simple + casts, self.arithmetic.special)
         return each.cycles(self.chip, math.prod(block)) + _STATISTICS.cycles(self.chip, math.prod(block[:-1]))
 
-    def one_pass_ranges(self) -> list[tuple[Block, Block]]:
-        """A range of blocks for each width of chunk, narrowest first."""
-        cols, leading = self.shape[-1], self.shape[:-1]
+    def widths(self) -> list[int]:
+        """The chunks worth trying for a row that is held whole, narrowest first."""
+        cols = self.shape[-1]
         narrowest = next_power_of_2(max(cdiv(cols, _MOST_CHUNKS), min(cols, 32)))
         widths = [narrowest << shift for shift in range((next_power_of_2(cols) // narrowest).bit_length())]
-        fitting = [width for width in widths if width <= MOST_LANES] or widths[:1]
-        return [((1,) * len(leading) + (width,), (*leading, width)) for width in fitting]
+        return [width for width in widths if width <= MOST_LANES] or widths[:1]
+
+    def one_pass_plans(self) -> list[RowPlan]:
+        """The search takes the tiles of each program as one more side of the block."""
+        leading = self.shape[:-1]
+        spare = math.prod(leading) // (2 * self.chip.pe.count) if self.weights else 1
+        ranges = [
+            ((*(1,) * len(leading), width, trips), (*leading, width, trips))
+            for width in self.widths()
+            for trips in _TRIPS
+            if trips <= max(spare, 1)
+        ]
+        blocks = ranked_blocks(self.chip, ranges, lambda block: self.one_pass(block[:-1], block[-1])[1])
+        return [self.one_pass(block[:-1], block[-1])[0] for block in blocks[:_MOST_PLANS]]
 
     def context(self) -> dict[str, float]:
         """What the rule table decides by."""
-        chip, least = self.chip, self.one_pass_ranges()[0][0]
+        chip, least = self.chip, (*(1,) * (len(self.shape) - 1), self.widths()[0])
         row_bytes = self.shape[-1] * sum(x.pointer.itemsize for x in (*self.inputs, *self.outputs))
         row_cycles = row_bytes / chip.dma.bytes_per_cycle + self.arithmetic.cycles(chip, self.shape[-1])
         return {
@@ -152,10 +176,8 @@ def run_rows(step: Step, job: RowJob, launch: Callable[[RowPlan], None]) -> None
     variant = step.device.rules.select(
         RULES, "row_variant", {"operator": step.operator, **job.context()}, VARIANTS
     )
-    plans = []
-    if variant == "one_pass" and job.outputs:  # without outputs of its own size, the loop reads a row once
-        blocks = ranked_blocks(job.chip, job.one_pass_ranges(), lambda block: job.one_pass(block)[1])
-        plans = [job.one_pass(block)[0] for block in blocks]
+    # For an operator with one result to a row, the loop is already a single pass.
+    plans = job.one_pass_plans() if variant == "one_pass" and job.outputs else []
     # Room is only estimated, so a loop stands by in case no plan that holds whole rows fits.
     split, ranges = variant == "split", [((1,) * len(job.shape), job.shape)]
     blocks = ranked_blocks(job.chip, ranges, lambda block: job.looped(block, split)[1])

@@ -16,6 +16,7 @@ from .rows import (
     run_rows,
     span_of,
     statistics_scratch,
+    store_chunks,
 )
 from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
 from .streaming import Arithmetic
@@ -39,8 +40,7 @@ def softmax_kernel(
     weights = [tl.exp(value - peak) for value in values]
     mass = accumulated(reduce(tl.add, [row_sum(weight, ACC) for weight in weights]), ACC)
     scale = 1 / tl.maximum(mass, LEAST_MASS)
-    for at, weight in zip(places, weights):
-        store_tile(out, at, (weight * scale).to(MATH))
+    store_chunks(out, places, (weight * scale for weight in weights), MATH)
 
 
 @tapein.jit
@@ -164,7 +164,9 @@ def softmax(
 
     def launch(plan: RowPlan) -> None:
         if plan.variant == "one_pass":
-            softmax_kernel[plan.grid](target, source, x.shape[axis], *dtypes, plan.block)
+            softmax_kernel[plan.grid](
+                target, source, x.shape[axis], *dtypes, plan.block, num_stages=plan.stages
+            )
             return
         partials = span_masses(step, source, target.shape, plan)
         wide_softmax_kernel[plan.grid](target, source, partials, *dtypes, plan.block, plan.trips, plan.merge)

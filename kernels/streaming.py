@@ -17,7 +17,8 @@ from .strided import Strided
 Block = tuple[int, ...]
 RULES = Path(__file__).parent / "rules" / "streaming.rules.json"
 MOST_LANES = 1 << 18  # of one block; larger ones save nothing, and fill the host's memory in replay
-_PRICE_OF_TWICE_THE_OPS = 0.006  # share of simulated time worth giving up to halve the host's
+_TRACING_PROGRAMS = 200  # the host traces a kernel in the time that it simulates this many programs
+_PRICE_OF_TWICE_THE_OPS = 0.008  # share of simulated time worth giving up to halve the host's
 
 
 class Transfer(NamedTuple):
@@ -104,8 +105,9 @@ def estimate_ns(chip: Chip, work: Work) -> float:
         per_pe * vector_ns,
         per_pe * alone_ns / resident,
     )
+    ramp_ns = alone_ns / work.trips if per_pe <= resident else alone_ns
     # Limits that lie close together get in each other's way, hence a norm and not a maximum.
-    return sum(limit**4 for limit in limits) ** 0.25 + alone_ns / work.trips
+    return sum(limit**4 for limit in limits) ** 0.25 + ramp_ns
 
 
 def _effort_ns(chip: Chip, work: Work) -> float:
@@ -137,7 +139,7 @@ def ranked_blocks(
 
     def score(option: tuple[Block, Work]) -> tuple[float, float]:
         work = option[1]
-        ops = work.programs * sum(transfer.count for transfer in work.transfers)
+        ops = (work.programs + _TRACING_PROGRAMS) * sum(transfer.count for transfer in work.transfers)
         overflow = max(work.held_bytes - room_bytes(chip), 0)
         return overflow, estimate_ns(chip, work) * (1 + _PRICE_OF_TWICE_THE_OPS * math.log2(1 + ops))
 

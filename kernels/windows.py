@@ -9,6 +9,7 @@ A rule table picks one of two variants.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import tapein
@@ -30,6 +31,8 @@ from .streaming import (
 from .strided import Strided, lanes, locate, tile_index, tile_place
 
 VARIANTS = ("halo", "taps")
+_MOST_PATCH_SIDES = 6
+_MOST_PLANS = 16
 Sizes = int | Sequence[int]
 
 
@@ -58,6 +61,13 @@ class Window(NamedTuple):
         if side >= self.pixels + max(self.before, self.overhang):
             return self.outputs
         return min((side - self.reach) // self.stride + 1, self.outputs)
+
+    def patch_sides(self) -> list[int]:
+        """From the least that holds a window to one that holds the axis, or so much of it that its border is slight."""
+        sides = [next_power_of_2(self.reach)]
+        while self.outputs_of_patch(sides[-1]) < self.outputs and len(sides) < _MOST_PATCH_SIDES:
+            sides.append(2 * sides[-1])
+        return sides
 
 
 class WindowPlan(NamedTuple):
@@ -226,9 +236,14 @@ class WindowJob(NamedTuple):
     def _window_shape(self) -> Block:
         return (*self.out.shape, *(window.size for window in self.windows))
 
-    def halo_range(self) -> tuple[Block, Block]:
-        least = (1, 1, *(next_power_of_2(window.reach) for window in self.windows))
-        return least, (*self.out.shape[:2], *(w.pixels + max(w.before, w.overhang) for w in self.windows))
+    def halo_ranges(self) -> list[tuple[Block, Block]]:
+        """A range of batches and channels for each of the patches that are worth trying."""
+        patches = product(*(window.patch_sides() for window in self.windows))
+        return [
+            ((1, 1, *patch), (*self.out.shape[:2], *patch))
+            for patch in patches
+            if math.prod(patch) <= MOST_LANES
+        ]
 
     def taps_range(self) -> tuple[Block, Block]:
         """A padded window goes one tap at a time, which keeps each mask a rectangle."""
@@ -237,8 +252,7 @@ class WindowJob(NamedTuple):
 
     def context(self) -> dict[str, Any]:
         """What the rule table decides by."""
-        least = self.halo_range()[0]
-        roomy = (1, 1, *(2 * side for side in least[2:]))
+        roomy = (1, 1, *(window.patch_sides()[:2][-1] for window in self.windows))
         return {
             "overlapping": any(w.outputs > 1 and w.reach > w.stride for w in self.windows),
             "halo_fits": math.prod(roomy) <= MOST_LANES
@@ -255,9 +269,8 @@ def run_windows(step: Step, job: WindowJob, launch: Callable[[WindowPlan], None]
     )
     plans = []
     if variant == "halo":
-        plans = [
-            job.halo(x)[0] for x in ranked_blocks(job.chip, [job.halo_range()], lambda x: job.halo(x)[1])
-        ]
+        patches = ranked_blocks(job.chip, job.halo_ranges(), lambda block: job.halo(block)[1])
+        plans = [job.halo(block)[0] for block in patches[:_MOST_PLANS]]
     # Room is only estimated, so taps stand by in case no patch fits.
     plans += [job.taps(x)[0] for x in ranked_blocks(job.chip, [job.taps_range()], lambda x: job.taps(x)[1])]
     step.device.choose(plans, launch)
