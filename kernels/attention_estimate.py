@@ -114,6 +114,10 @@ class Estimate:
         dma, pieces = tile.own_ns, cdiv(self.job.head_dim, self.blocks.d)
         # A buffer is held from the request for a tile until its dot ends.
         refill = (pieces * tile.latency_ns + (dma + matrix) / 2) / tiling.stages
+        if self.job.page_size and tiling.stages == 1:
+            # The next pages are looked up only once the last are loaded, so nothing overlaps.
+            busy_pes = min(self.programs * tiling.splits, chip.pe.count)
+            refill = 2 * tile.latency_ns + max(dma, tile.hbm_ns * busy_pes) + matrix
         period = _overlapped(max(matrix, vector, dma, (matrix + vector) * (not tiling.lookahead)), refill)
         waits = chip.pe.dispatch_cycles / chip.clock_ghz + once.latency_ns * (4 if self.job.page_size else 2)
         fixed = waits + finish + once.own_ns + matrix + vector + dma - period

@@ -26,6 +26,10 @@ def strided(x: Tensor) -> Strided:
 def check_operands(operator: str, q: Tensor, k: Tensor, v: Tensor) -> None:
     """All that holds whether the first axis of k and v counts sequences or pages."""
     for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise InputError(
+                f"{operator}: {name} must be a device tensor, not {type(x).__name__}. Use dev.tensor()."
+            )
         if x.ndim != 4:
             raise InputError(f"{operator}: {name} must have four axes, not the shape {x.shape}.")
     if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:

@@ -1,5 +1,6 @@
 """Choosing attention's blocks, prefetch depth and key splits for a chip."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -15,28 +16,45 @@ STYLES = ("estimate", "flash2", "flash3")
 _LONGEST_SIDE, _WIDEST_HEAD, _MOST_SCORES = 2048, 512, 1 << 19
 _SIDES_TRIED = 5  # from the largest that fits, down
 _MOST_SPLITS = 128
+_PAGED_TILES = 16  # in a short split of a paged sequence
 _LEADING = 12
-# Doubling a tile halves the ops that the host must simulate, which counts as this much time saved.
-_GAIN_PER_DOUBLING = 0.02
+_COST_OF_DOUBLING = 0.02
 
 
-@lru_cache(maxsize=256)
 def tilings(
     costs: Costs, job: Job, style: str, may_split: bool, block_q: int | None, block_kv: int | None
-) -> list[Tiling]:
+) -> Iterator[Tiling]:
     """The style's own choice, the best few by estimate, then ever smaller ones to fall back on.
 
     Blocks that are given are kept.
     """
+    styled = [] if style == "estimate" else _as_library(costs, job, style, may_split, block_q, block_kv)
+    yield from styled
+    best = _by_estimate(costs, job, may_split, block_q, block_kv)
+    yield from (tiling for tiling in best if tiling not in styled)
+    start = best[0].blocks if best else Blocks(block_q or 1, block_kv or 1, *next(_head_blocks(job)))
+    yield from (tiling for tiling in _fallbacks(start, block_q, block_kv) if tiling not in best)
+
+
+@lru_cache(maxsize=256)
+def _by_estimate(
+    costs: Costs, job: Job, may_split: bool, block_q: int | None, block_kv: int | None
+) -> list[Tiling]:
     ranked = []
     for estimate in _fitting_blocks(costs, job, block_q, block_kv):
-        host_cost = (1 - _GAIN_PER_DOUBLING) ** (estimate.blocks.q * estimate.blocks.kv).bit_length()
         for splits in _split_counts(estimate, may_split):
-            ranked += sorted((estimate.time_ns(x) * host_cost, x) for x in _schedules(estimate, splits))[:1]
-    best = [tiling for _, tiling in sorted(ranked)[:_LEADING]]
-    start = best[0].blocks if best else Blocks(block_q or 1, block_kv or 1, *next(_head_blocks(job)))
-    styled = [] if style == "estimate" else _as_library(costs, job, style, may_split, block_q, block_kv)
-    return list(dict.fromkeys([*styled, *best, *_fallbacks(start, block_q, block_kv)]))
+            ranked += sorted((_cost(estimate, x), x) for x in _schedules(estimate, splits))[:1]
+    return [tiling for _, tiling in sorted(ranked)[:_LEADING]]
+
+
+def _cost(estimate: Estimate, tiling: Tiling) -> float:
+    """The estimated time, with a little added for each doubling of the host's work in simulating it."""
+    work = 1 / (tiling.blocks.q * tiling.blocks.kv)
+    if estimate.job.page_size:
+        # Each different count of tiles is traced apart, and short splits have few different counts.
+        tiles = cdiv(max(estimate.tiles), tiling.splits)
+        work *= max(min(estimate.job.batch, tiles) * tiles / _PAGED_TILES**2, 1)
+    return estimate.time_ns(tiling) * (1 + _COST_OF_DOUBLING) ** math.log2(work)
 
 
 def _as_library(
@@ -51,7 +69,7 @@ def _as_library(
     estimate = Estimate(costs, job, Blocks(block_q or rows, block_kv or keys, block_d, block_v))
     counts = _split_counts(estimate, may_split)
     options = [Tiling(estimate.blocks, stages, programs_per_pe, splits, lookahead) for splits in counts]
-    best = min(options, key=estimate.time_ns)
+    best = min(options, key=lambda tiling: _cost(estimate, tiling))
     return [best] if estimate.room_for(stages, best.splits, lookahead) else []
 
 
@@ -91,6 +109,8 @@ def _split_counts(estimate: Estimate, may_split: bool) -> list[int]:
     tiles, pes = max(estimate.tiles), estimate.costs.chip.pe.count
     most = min(tiles, _MOST_SPLITS if may_split else 1, max(working_bytes(estimate.costs.chip) // 256, 1))
     wanted = {max(min(waves * pes // estimate.programs, most), 1) for waves in (0, 1, 2, 4)}
+    if estimate.job.page_size:
+        wanted.add(min(cdiv(tiles, _PAGED_TILES), most))
     return sorted({cdiv(tiles, cdiv(tiles, splits)) for splits in wanted})
 
 
