@@ -152,7 +152,11 @@ core = standard = sys.modules[f"{__name__}.core"] = sys.modules[f"{__name__}.sta
 
 
 def __getattr__(name: str) -> Any:
-    public = [known for known in globals() if not known.startswith("_")]
+    public = [
+        known
+        for known, value in globals().items()
+        if type(value) is not type(sys) and not known.startswith("_")
+    ]
     advice = suggest(name, public)
     raise AttributeError(
         f"tapein.language has no '{name}'. {advice if '?' in advice else 'See docs/language.md.'}"

@@ -7,7 +7,7 @@ from sim_engine.errors import KernelError
 
 from . import host, types
 from .operators import true_divide, truth
-from .semantics import Block, apply, convert, method, plain, promote, promote_all, to_block
+from .semantics import ANY_TENSORS, Block, apply, convert, method, plain, promote, promote_all, to_block
 from .types import PropagateNan, unwrap
 
 
@@ -111,12 +111,13 @@ def where(condition: Any, x: Any, y: Any) -> Block:
     """Both sides are computed, so it cannot guard a load: give the load a mask."""
     chosen, a, b = truth(condition), plain(x), plain(y)
     if isinstance(a, Block) and isinstance(b, Block) and a.dtype.is_ptr() and a.dtype == b.dtype:
+        origin = a.origin if a.origin is b.origin else ANY_TENSORS
         if a.origin is not b.origin:
             if chosen.numel == 1 and a.shape == b.shape:  # the pointer keeps its tensor, and its bounds
                 return a if chosen else b
             a, b = (convert(convert(side, types.int64), side.dtype) for side in (a, b))
         result = apply("where", (chosen, a, b), a.dtype)
-        result.origin = a.origin
+        result.origin = origin
         return result
     a, b = promote(a, b)
     return apply("where", (chosen, a, b), a.dtype)

@@ -10,8 +10,10 @@ from ..tracing.graph import NO_ATTRS
 from ..tracing.tracer import active_tracer
 from ..tracing.waiting import LoopWatch
 from . import types
+from .addresses import masks_by_tensor
+from .math import where
 from .reductions import reduce_or
-from .semantics import Block, common_shape, convert, method, to_block
+from .semantics import ANY_TENSORS, Block, common_shape, convert, droppable, method, to_block
 from .types import dtype, pointer_type, unwrap
 
 
@@ -57,12 +59,25 @@ def _transfer(name: str, pointer: Block, mask: Any, values: list[Block], attrs: 
         raise KernelError(
             f"one pointer cannot take a mask or value of shape {format_shape(shape)}. Add offsets to it."
         )
+    if pointer.origin is ANY_TENSORS:
+        return _transfer_by_tensor(name, Block(pointer.node, pointer.dtype), condition, values, attrs)
     args = tuple([convert(value, kind).node for value in values])
     mask_node = None if condition is None else condition.node
     node = active_tracer().transfer(
         name, pointer.origin, pointer.node, mask_node, args, kind.element, shape, attrs
     )
     return Block(node, kind)
+
+
+def _transfer_by_tensor(
+    name: str, pointer: Block, mask: Block | None, values: list[Block], attrs: dict[str, Any]
+) -> Block:
+    first, *others = masks_by_tensor(pointer, mask, _element_type(pointer, name))
+    result = _transfer(name, pointer, first, values, attrs)
+    for lanes in others:
+        part = _transfer(name, pointer, lanes, [result] if name == "load" else values, attrs)
+        result = droppable(where(lanes, part, result)) if name == "atomic" else part
+    return result
 
 
 @method()

@@ -9,7 +9,7 @@ from . import types
 from .math import cos, log, maximum, sin, sqrt, umulhi, where
 from .semantics import Block, cast, convert, droppable, to_block
 
-ROUNDS = 10
+N_ROUNDS_DEFAULT = 10
 Four = tuple[Block, Block, Block, Block]
 
 # For each word size: the two multipliers, and the two steps of the key.
@@ -26,7 +26,9 @@ def _word(x: Any, name: str) -> Block:
     return block
 
 
-def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: int = ROUNDS) -> Four:
+def philox_impl(
+    c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: int = N_ROUNDS_DEFAULT
+) -> Four:
     if c0.dtype not in _CONSTANTS:
         raise KernelError(f"tl.philox_impl takes uint32 or uint64, not {c0.dtype}.")
     first, second, step0, step1 = _CONSTANTS[c0.dtype]
@@ -36,7 +38,7 @@ def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: 
     return c0, c1, c2, c3
 
 
-def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = ROUNDS) -> Four:
+def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> Four:
     key = to_block(seed)
     if not key.dtype.is_int():
         raise KernelError(f"a random seed must be an integer, not {key.dtype}.")
@@ -47,7 +49,7 @@ def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = ROUNDS
     return philox_impl(c0, c1, c2, c3, low, high, n_rounds)
 
 
-def randint4x(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Four:
+def randint4x(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> Four:
     places, zero = to_block(offset), cast(0, types.uint32)
     high = convert(places >> 32, types.uint32) if places.dtype.itemsize == 8 else zero
     low = convert(places, types.uint32)
@@ -56,7 +58,7 @@ def randint4x(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Four:
     return philox(seed, low, high, zero, zero, n_rounds)
 
 
-def randint(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Block:
+def randint(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> Block:
     return randint4x(seed, offset, n_rounds)[0]
 
 
@@ -68,11 +70,11 @@ def uint_to_uniform_float(x: Any) -> Block:
     return droppable(where(signed < 0, ~signed, signed) * scale)
 
 
-def rand(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Block:
+def rand(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> Block:
     return uint_to_uniform_float(randint(seed, offset, n_rounds))
 
 
-def rand4x(seed: Any, offsets: Any, n_rounds: int = ROUNDS) -> tuple[Block, ...]:
+def rand4x(seed: Any, offsets: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> tuple[Block, ...]:
     return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
 
 
@@ -82,10 +84,10 @@ def pair_uniform_to_normal(u1: Any, u2: Any) -> tuple[Block, Block]:
     return droppable(radius * cos(angle)), droppable(radius * sin(angle))
 
 
-def randn4x(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> tuple[Block, ...]:
+def randn4x(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> tuple[Block, ...]:
     uniform = rand4x(seed, offset, n_rounds)
     return pair_uniform_to_normal(*uniform[:2]) + pair_uniform_to_normal(*uniform[2:])
 
 
-def randn(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Block:
+def randn(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> Block:
     return randn4x(seed, offset, n_rounds)[0]

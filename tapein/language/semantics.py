@@ -10,7 +10,7 @@ import numpy as np
 
 from sim_engine.errors import KernelError
 from sim_engine.ops import View
-from sim_engine.tensors import TensorView
+from sim_engine.tensors import Buffer, TensorView
 from sim_engine.units import format_shape
 
 from ..tracing.graph import NO_ATTRS, Node
@@ -19,6 +19,8 @@ from . import types
 from .types import Dynamic, block_type, dtype, pointer_type, to_type, unwrap
 
 MOST_BLOCK_ELEMENTS = 1 << 20
+ANY_TENSORS = TensorView("any", Buffer("any", 0, 0), types.uint8.element, (0,), (1,))
+"""The origin of pointers that count from address 0, and may each lie in another tensor."""
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -248,7 +250,7 @@ def convert_pointer(block: Block, kind: dtype) -> Block:
         raise KernelError(f"{source} cannot be cast to {kind}.")
     if not isinstance(source, pointer_type):
         assert isinstance(kind, pointer_type)
-        return _from_bytes(convert(block, types.int64), kind, None)
+        return _from_bytes(convert(block, types.int64), kind, ANY_TENSORS if block.numel > 1 else None)
     offsets, item = Block(block.node, types.int64), source.element_ty.itemsize
     if isinstance(kind, pointer_type):
         if kind.element_ty.itemsize == item:
@@ -259,7 +261,7 @@ def convert_pointer(block: Block, kind: dtype) -> Block:
     address = apply("mul", (offsets, scalar(item, types.int64)), types.int64)
     start = scalar(block.origin.address if block.origin else 0, types.int64)
     # The first tensor lies at address 0, yet a pointer to it is not null.
-    if kind is types.int1 and block.origin:
+    if kind is types.int1 and block.origin and block.origin is not ANY_TENSORS:
         return apply("ge", (offsets, offsets), kind)
     return convert(apply("add", (address, start), types.int64), kind)
 

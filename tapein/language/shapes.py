@@ -8,6 +8,7 @@ from sim_engine.errors import KernelError
 from sim_engine.units import format_shape
 
 from .semantics import (
+    ANY_TENSORS,
     Block,
     apply,
     block_shape,
@@ -47,10 +48,12 @@ def sliced(block: Block, axis: int, start: int | None, stop: int | None, step: i
 def concatenated(blocks: Sequence[Block], axis: int) -> Block:
     first = blocks[0]
     shape = first.shape[:axis] + (sum(block.shape[axis] for block in blocks),) + first.shape[axis + 1 :]
-    if any(block.origin is not first.origin for block in blocks):
+    origin = first.origin
+    if any(block.origin is not origin for block in blocks):
+        origin = ANY_TENSORS
         blocks = [convert(convert(block, int64), block.dtype) for block in blocks]  # as plain addresses
     result = apply("concat", blocks, first.dtype, shape, axis=axis)
-    result.origin = blocks[0].origin
+    result.origin = origin
     return result
 
 

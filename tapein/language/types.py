@@ -17,12 +17,23 @@ else:
     Dynamic = object
 
 
-class dtype:
+class _ByName(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`dtype("fp16")` is the type of that name."""
+        return to_type(args[0]) if cls is dtype and len(args) == 1 else super().__call__(*args, **kwargs)
+
+
+class dtype(metaclass=_ByName):
     """A scalar type. There is one object for each."""
 
     class SIGNEDNESS(enum.Enum):
         SIGNED = 0
         UNSIGNED = 1
+
+    class KIND(enum.Enum):
+        BOOLEAN = 0
+        INTEGRAL = 1
+        FLOATING = 2
 
     def __init__(self, name: str, element: DType) -> None:
         self.name, self.element = name, element
@@ -38,6 +49,12 @@ class dtype:
     @property
     def scalar(self) -> "dtype":
         return self
+
+    def kind(self) -> "dtype.KIND":
+        return self.KIND(self.rank)
+
+    def with_element_ty(self, element_ty: "dtype") -> "dtype":
+        return element_ty
 
     def is_floating(self) -> bool:
         return self.rank == 2
@@ -127,6 +144,12 @@ class block_type:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def get_block_shapes(self) -> tuple[int, ...]:
+        return self.shape
+
+    def with_element_ty(self, element_ty: dtype) -> "block_type":
+        return block_type(element_ty, self.shape)
+
     def is_block(self) -> bool:
         return True
 
@@ -177,7 +200,7 @@ def to_type(spelling: Any) -> dtype:
         return spelling.element_ty
     if hasattr(spelling, "element_ty") and spelling.is_ptr():
         return pointer_type(spelling.element_ty)
-    return UNMODELLED.get(getattr(spelling, "name", "")) or _BY_ELEMENT[as_dtype(spelling)]
+    return UNMODELLED.get(str(spelling)) or _BY_ELEMENT[as_dtype(spelling)]
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> dtype:

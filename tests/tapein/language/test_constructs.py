@@ -78,6 +78,8 @@ X = np.array([1, 2, 3, 4], np.int32)
         ("assert WIDTH == 4, f'{WIDTH} is wrong'\ntl.static_assert(x.shape == [4])\nmin(WIDTH, 9)", 4),
         ("x.reshape([1] * 2 + x.shape[:1] + [1]).shape[2]", 4),
         ("tl.where(x > 2, x, float('-inf'))", [-np.inf, -np.inf, 3, 4]),
+        ("x.to(tl.dtype('fp16')).dtype.kind() == tl.dtype.KIND.FLOATING", True),
+        ("x.type.with_element_ty(tl.int8).scalar.int_bitwidth + x.type.get_block_shapes()[0]", 12),
         ("Mode.DOUBLED.value + tl.standard._log2(WIDTH)", 3),
         ("x.to(wider(x.dtype)).dtype.int_bitwidth", 64),
         ("tl.constexpr(x.dtype).is_int_signed() and x.type.scalar.is_int32() and not x.dtype.is_fp8()", True),
@@ -122,6 +124,41 @@ def test_pointers_pass_through_integers_and_other_types():
     """
     launch(body, x=X, out=out)
     assert out.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    "pointers",
+    [
+        "tl.where(i % 2 == 0, a + i // 2, b + i // 2)",
+        "tl.where(i % 2 == 0, a, b) + i // 2",
+        "tl.interleave(a + tl.arange(0, 2), b + tl.arange(0, 2))",
+        "tl.where(i % 2 == 0, a.to(tl.int64), b.to(tl.int64)).to(a.dtype) + i // 2",
+    ],
+)
+def test_the_lanes_of_one_access_may_lie_in_different_tensors(pointers):
+    a, b, out = X.copy(), X * 10, np.zeros(8, np.int32)
+    body = f"""
+        i, first = tl.arange(0, 4), tl.program_id(0) * 2
+        p = {pointers} + first
+        tl.store(p, tl.load(p, i > 0, 7) + 1)
+        tl.store(out + first * 2 + i, tl.atomic_add(p, 100))
+    """
+    assert launch(body, grid=2, a=a, b=b, out=out).findings == []
+    assert out.tolist() == [8, 11, 3, 21, 8, 31, 5, 41]
+    assert (a.tolist(), b.tolist()) == ([108, 103, 108, 105], [111, 121, 131, 141])
+
+
+def test_a_table_of_addresses_with_a_null_that_is_masked():
+    rows, out = [X.copy(), X * 10, X * 100], np.zeros(4, np.int32)
+    body = """
+        i = tl.arange(0, 4)
+        for k in tl.static_range(3):
+            tl.store(table + k, rows[k].to(tl.int64))
+        pointers = tl.load(table + i).to(out.dtype)
+        tl.store(out + i, tl.sum(tl.load(pointers[:, None] + i, i[:, None] < 3, 0), 0))
+    """
+    assert launch(body, rows=tuple(rows), table=np.zeros(4, np.int64), out=out).findings == []
+    assert out.tolist() == [111, 222, 333, 444]
 
 
 def test_a_type_as_an_argument():
