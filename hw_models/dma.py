@@ -111,6 +111,15 @@ class Transfers:
             self._plain[key] = numbers
         return numbers[inverse]
 
+    def spread_uses(self) -> list[tuple[Spread, int]]:
+        """Each spread over the DRAM's channels and banks, and how many transfers of one chip have it."""
+        uses = np.zeros(len(self.kinds), np.int64)
+        for group, found in zip(self._kernel.groups, self.groups):
+            for kinds in found.kinds.values():
+                np.add.at(uses, kinds, len(group) // len(kinds))
+        each = -(-uses // len(self._chips))
+        return [(kind.spread, count) for kind, count in zip(self.kinds, each.tolist()) if kind.spread]
+
     def distinct_tiles(self) -> dict[Buffer, tuple[Array, Array]]:
         """For each buffer that is read, the names of its distinct tiles and the bytes of each."""
         found = defaultdict(list)

@@ -1,6 +1,7 @@
 """DRAM: how long a transfer occupies each channel and bank. All of it is computed outside the event loop."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,15 +62,28 @@ class Dram:
         return total_ps / spec.channels, total_ps / max(1.0, min(visits, spec.channels))
 
     def spread_demand(self, spread: Spread, extra_ns: float) -> tuple[Array, Array]:
-        """The servers that a transfer occupies, and the picoseconds on each."""
+        """The servers that a transfer occupies, and the nanoseconds on each before refresh."""
         channels = self.spec.channels
-        bus_ns, opening_ns = (
-            spread.requests * (self.request_ns + extra_ns),
-            spread.visits * self.spec.activate_ns,
-        )
+        bus_ns = spread.requests * (self.request_ns + extra_ns)
         servers = np.r_[np.arange(2 * channels), 2 * channels + spread.banks]
-        service = np.r_[bus_ns, opening_ns, spread.bank_ns] * self._ps_per_busy_ns
-        return servers[service > 0], service[service > 0]
+        service_ns = np.r_[bus_ns, spread.visits * self.spec.activate_ns, spread.bank_ns]
+        return servers[service_ns > 0], service_ns[service_ns > 0]
+
+    def slowdown(self, spreads: Iterable[tuple[Spread, int]]) -> float:
+        """A launch's time over its busy time, given how often each of its spreads is used.
+
+        Refreshes are counted from the start of the launch, so a short one may meet none.
+        """
+        spec, busy_ns, longest_ns = self.spec, np.zeros(self.server_count), 0.0
+        for spread, uses in spreads:
+            servers, service_ns = self.spread_demand(spread, 0.0)
+            busy_ns[servers] += uses * service_ns
+            longest_ns = max(longest_ns, spread.alone_ns)
+        total_ns = max(float(busy_ns.max()), longest_ns) / spec.sustained
+        if not total_ns:
+            return self._ps_per_busy_ns / PS_PER_NS
+        refreshes = total_ns // (spec.refresh_interval_ns - spec.refresh_ns)
+        return (1 + refreshes * spec.refresh_ns / total_ns) / spec.sustained
 
     def channel_busy_ps(self, server_busy_ps: Array) -> Array:
         """Each channel is as busy as the busiest of its servers."""

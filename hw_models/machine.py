@@ -49,6 +49,7 @@ class ChipMachine:
         plans, memory = self.prepare(kernel, schedules, residency)
         chips = len(kernel.chips)
         overhead_ns = chip.launch_overhead_ns + chip.system.launch_skew_ns * (chips > 1)
+        overhead_ns += chip.pe.code_fetch_ns and chip.pe.code_fetch_ns * _code_size(kernel)
         overhead_ps = float(math.ceil(overhead_ns * PS_PER_NS))
         duration_ps = self.simulate(kernel, plans, memory, residency, overhead_ps)
         if not trial:
@@ -67,10 +68,10 @@ class ChipMachine:
                 name: chips * chip.matrix_flops_per_ns(dtype.itemsize, uses_tf32 and dtype is F32)
                 for name, dtype in DTYPES.items()
             },
-            hbm_bytes_per_ns=chips * chip.hbm.sustained_bytes_per_ns,
+            hbm_bytes_per_ns=chips * memory.hbm_bytes_per_ns,
             link_names=memory.network.link_names,
             chip_link_names=[name.replace("pe", "chip") for name in memory.chip_links.link_names],
-            **memory.counters(),  # type: ignore[arg-type]
+            **memory.counters(duration_ps),  # type: ignore[arg-type]
         )
 
     def _residency(self, kernel: TracedKernel, schedules: list[Schedule]) -> int:
@@ -130,6 +131,11 @@ class ChipMachine:
         if gates is not None and any(slot.is_alive for slot in slots):
             raise gates.deadlock({p for plan in plans for p in plan.group.programs[plan.pe >= 0].tolist()})
         return float(env.now)
+
+
+def _code_size(kernel: TracedKernel) -> int:
+    """The distinct ops of a kernel. Those of a loop count once, since later rounds find them fetched."""
+    return len({(op.site, op.name) for group in kernel.groups for op in group.ops})
 
 
 def _register_span(plan: ProgramPlan) -> int:

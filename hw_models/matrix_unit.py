@@ -29,6 +29,8 @@ class MatrixUnit:
         accumulates = len(op.operands) > 2 and op.operands[2].source == previous
         continues = previous is not None and self._shares_stationary(ops[previous], op, accumulates)
         m, n, k = op.extents
+        if not self.spec.skips_padding:
+            m, n, k = (np.array([size]) for size in (*op.shape[-2:], op.operands[0].shape[-1]))
         return self.product_cycles(m, n, k, rate, math.prod(op.shape[:-2]), continues, accumulates)
 
     def product_cycles(

@@ -52,6 +52,10 @@ class MemorySystem:
         self.servers = Servers(chip, network, dram, chip_count, len(self.chip_links.links))
         self._fabric = Fabric(self.servers, network, self.chip_links)
         self._turning_ns = dram.turning_ns(transfers.total_bytes[False], transfers.total_bytes[True])
+        self._slowdown = 1.0 if dram.is_hashed else dram.slowdown(transfers.spread_uses())
+        self.hbm_bytes_per_ns = (
+            chip.hbm.sustained_bytes_per_ns if dram.is_hashed else chip.hbm.bandwidth_gb_s / self._slowdown
+        )
         self._contended = self._contended_links()
         self._routes: dict[tuple[int, bool], _Routes] = {}
         shares = next(iter(caches.values())).shares if caches else {}
@@ -85,13 +89,6 @@ class MemorySystem:
         latency_ps = 2 * hops * chip.noc.hop_cycles * chip.cycle_ps
         bursts = servers.bursts(kind.covered_bytes)
         demands: list[Demand] = []
-        channel_bytes: Array | float = 0.0
-        if not hit:
-            banks, service_ps, channel_bytes, least_ps = self._dram_demand(number)
-            demands.append((banks + servers.first_dram(home), service_ps, Limit.HBM))
-            # The cache answers a write itself, and passes it on as fast as the HBM takes it.
-            if not (self.caches and kind.is_write):
-                latency_ps += chip.hbm.latency_ns * PS_PER_NS + least_ps / bursts
         if self.caches:
             cache_ps = kind.covered_bytes * PS_PER_NS / chip.cache.bandwidth_gb_s
             demands.append((np.array([servers.cache(home)]), np.array([cache_ps]), Limit.CACHE))
@@ -100,18 +97,39 @@ class MemorySystem:
         links = links + servers.first_link(home)
         demands += [engine, (links[contended], link_ps[contended], Limit.NOC)]
         quiet = links[~contended], link_ps[~contended], Limit.NOC
+        channel_bytes: Array | float = 0.0
+        if not hit:
+            in_dram, channel_bytes, least_ps = self._dram_demand(home, int(engine[0][0]), number)
+            # The cache answers a write itself, and passes it on as fast as the HBM takes it.
+            if not (self.caches and kind.is_write):
+                # A transfer outlasts its slowest DRAM server if it reaches few channels at a time. It ends
+                # sooner if that server is a bank, which goes on to close its row.
+                late_ps = least_ps - float(in_dram[1].max())
+                if late_ps < 0:
+                    others_ps = max(float(demand[1].max(initial=0)) for demand in demands)
+                    late_ps = min(0.0, max(least_ps, others_ps) - float(in_dram[1].max()))
+                latency_ps += chip.hbm.latency_ns * PS_PER_NS + late_ps / bursts
+            demands.insert(0, in_dram)
         return servers.route(demands, latency_ps, bursts, [(home, channel_bytes)], [quiet], cached=True)
 
-    def _dram_demand(self, number: int) -> tuple[Array, Array, Array | float, float]:
-        """Servers, their picoseconds, bytes by channel, and the latency of reaching only a few channels."""
+    def _dram_demand(self, home: int, engine: int, number: int) -> tuple[Demand, Array | float, float]:
+        """A transfer's demand, its bytes by channel, and the least time that it takes in an idle DRAM."""
         kind, fetched = self.transfers.kinds[number], self.fetched_bytes[number]
         share, extra_ns = fetched / kind.nbytes, self._turning_ns if kind.is_write else 0.0
-        if kind.spread is None:
+        first, spread = self.servers.first_dram(home), kind.spread
+        if spread is None:
             even_ps, least_ps = self.dram.even_demand(kind.covered_bytes, kind.runs, extra_ns)
-            service = np.array([even_ps * share])
-            return np.array([0]), service, fetched / self.chip.hbm.channels, (least_ps - even_ps) * share
-        servers, service = self.dram.spread_demand(kind.spread, extra_ns)
-        return servers, service * share, kind.spread.requests * (fetched / kind.spread.requests.sum()), 0.0
+            demand = np.array([first]), np.array([even_ps * share]), Limit.HBM
+            return demand, fetched / self.chip.hbm.channels, least_ps * share
+        servers, service_ns = self.dram.spread_demand(spread, extra_ns)
+        scale = share * self._slowdown * PS_PER_NS
+        demand = (
+            np.append(servers + first, self.servers.feed(engine)),
+            np.append(service_ns, spread.issue_ns) * scale,
+            Limit.HBM,
+        )
+        least_ns = max(spread.alone_ns, spread.requests.max() * (self.dram.request_ns + extra_ns))
+        return demand, spread.requests * (fetched / spread.requests.sum()), least_ns * scale
 
     def _contended_links(self) -> Array:
         """The links that can ever be the slowest server. Leaving out the others changes no time.
@@ -129,9 +147,9 @@ class MemorySystem:
         contended: Array = slower_than_memory & ((users > 1) | slower_than_engine)
         return contended
 
-    def counters(self) -> dict[str, Array | float]:
+    def counters(self, duration_ps: float) -> dict[str, Array | float]:
         counters = self.servers.counters(
-            route for routes in self._routes.values() for route in routes.values()
+            (route for routes in self._routes.values() for route in routes.values()), duration_ps
         )
         return counters | {
             "chip_link_bytes": counters["chip_link_busy_ps"] / self._fabric.chip_link_ps_per_byte

@@ -14,10 +14,14 @@ Router = tuple[int, int] | str
 
 
 class Network:
-    """Routes are dimension-ordered: a shortest path along the row, then one along the column."""
+    """Routes are dimension-ordered: a shortest path along the row, then one along the column.
+
+    `one_way_tori` are two tori on the same routers. The first runs only east, then south, and carries reads.
+    The second runs only north, then west, and carries writes.
+    """
 
     def __init__(self, topology: str, shape: tuple[int, int], pe_count: int, port_count: int) -> None:
-        self.is_crossbar = topology == "crossbar"
+        self.is_crossbar, self.is_one_way = topology == "crossbar", topology == "one_way_tori"
         self.pe_routers: list[Router]
         self.port_routers: list[Router]
         if self.is_crossbar:
@@ -35,24 +39,32 @@ class Network:
         self.links: dict[tuple[Router, Router], int] = {edge: i for i, edge in enumerate(self.graph.edges)}
         self.link_names = [f"{_name(source)}>{_name(target)}" for source, target in self.links]
         self._paths: dict[tuple[bool, int], dict[int, list[int]]] = {}
-        self._routes: dict[tuple[Router, Router], list[int]] = {}
+        self._routes: dict[tuple[Router, Router, bool], list[int]] = {}
         self._port_links: dict[bool, Array] = {}
         self._even_shares: dict[tuple[int, bool], tuple[Array, Array, float]] = {}
 
-    def route(self, source: Router, target: Router) -> list[int]:
+    def route(self, source: Router, target: Router, second_torus: bool = False) -> list[int]:
         """The links from one router to another, in order."""
-        if (source, target) not in self._routes:
+        key = source, target, second_torus and self.is_one_way
+        if key not in self._routes:
             if isinstance(source, str) or isinstance(target, str):
                 routers: list[Router] = [source, "switch", target] if source != target else []
+            elif key[2]:
+                routers = [*self._row_then_column(target, source)][::-1]
             else:
-                routers = [(source[0], col) for col in self._path(True, source[1], target[1])]
-                routers += [(row, target[1]) for row in self._path(False, source[0], target[0])[1:]]
-            self._routes[source, target] = [self.links[hop] for hop in pairwise(routers)]
-        return self._routes[source, target]
+                routers = [*self._row_then_column(source, target)]
+            self._routes[key] = [self.links[hop] for hop in pairwise(routers)]
+        return self._routes[key]
+
+    def _row_then_column(self, source: tuple[int, int], target: tuple[int, int]) -> list[tuple[int, int]]:
+        routers = [(source[0], col) for col in self._path(True, source[1], target[1])]
+        return routers + [(row, target[1]) for row in self._path(False, source[0], target[0])[1:]]
 
     def _path(self, along_row: bool, source: int, target: int) -> list[int]:
         if (along_row, source) not in self._paths:
             line = self._row if along_row else self._column
+            if self.is_one_way:
+                line = nx.cycle_graph(len(line), nx.DiGraph)
             self._paths[along_row, source] = nx.single_source_shortest_path(line, source)
         return self._paths[along_row, source][target]
 
@@ -71,7 +83,9 @@ class Network:
             return self._crossbar_shares(home, is_write, port_shares)
         load: dict[int, float] = {}
         for port, share in zip(self.port_routers, port_shares.tolist()):
-            for link in (self.route(home, port) if is_write else self.route(port, home)) if share else ():
+            for link in (
+                (self.route(home, port, True) if is_write else self.route(port, home)) if share else ()
+            ):
                 load[link] = load.get(link, 0.0) + share
         return np.array(list(load), np.int64), np.array(list(load.values())), sum(load.values())
 

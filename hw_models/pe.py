@@ -109,7 +109,7 @@ class Pe:
     ) -> Process:
         """Returns when a signal arrives, or when a wait is over."""
         if plan.group.ops[index].name == "wait":
-            yield from gates.wait(plan, row, index, route.latency_ps // 2 + 1, alarm)
+            yield from gates.wait(plan, row, index, max(route.latency_ps, 0) // 2 + 1, alarm)
             return self.env.now
         arrival_ps, _ = self.memory.servers.serve(route, self.env.now)
         gates.signal(plan, row, index, arrival_ps)

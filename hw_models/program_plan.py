@@ -67,15 +67,20 @@ class ProgramPlan:
         ops, placement = self.group.ops, self.placement
         spilled_share = placement.spilled_bytes / max(placement.spilled_bytes + placement.register_bytes, 1)
         costs: list[Array | int] = []
-        previous_dot = None
+        previous_dot, vector_cycles = None, 0
+        stall_share = matrix.spec.vector_share * vector.cycle_ps / matrix.cycle_ps
         for index, (op, unit) in enumerate(zip(ops, self._units)):
             if unit == Unit.VECTOR:
-                costs.append(vector.cycles(op, spilled_share))
+                costs.append(cycles := vector.cycles(op, spilled_share))
+                vector_cycles += cycles
                 continue
             if unit == _DMA:
                 column = self._transfers.kinds[index]
             else:
                 column, previous_dot = matrix.cycles(ops, index, previous_dot), index
+                if stall_share:
+                    # Units that share issue slots and register ports: each dot pays for the vector work before it.
+                    column, vector_cycles = column + round(stall_share * vector_cycles), 0
                 if spilled_share:
                     column = column + vector.spill_cycles(op, spilled_share)
             costs.append(int(column[0]) if len(column) == 1 or (column == column[0]).all() else column)

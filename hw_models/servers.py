@@ -39,14 +39,15 @@ class Route:
 
 class Servers:
     """Chip after chip: two DMA engines and a TCM port for each PE, the NoC's links, the cache and the
-    DRAM's servers. Then the links between chips."""
+    DRAM's servers, then under plain interleave a feed into the DRAM for each engine. Then the links between chips."""
 
     def __init__(self, chip: Chip, network: Network, dram: Dram, chip_count: int, chip_links: int) -> None:
         self.chip, self.dram, self.chip_count = chip, dram, chip_count
         self._first_port = 2 * chip.pe.count
         self._first_link = self._first_port + chip.pe.count
         self._cache = self._first_link + len(network.links)
-        self._per_chip = self._cache + 1 + dram.server_count
+        self._first_feed = self._cache + 1 + dram.server_count
+        self._per_chip = self._first_feed + (0 if dram.is_hashed else 2 * chip.pe.count)
         self.first_chip_link = self._per_chip * chip_count
         self.clocks = [0.0] * (self.first_chip_link + chip_links)
         self.link_ps_per_byte = chip.cycle_ps / chip.noc.link_bytes_per_cycle
@@ -65,6 +66,10 @@ class Servers:
 
     def first_dram(self, chip: int) -> int:
         return self.cache(chip) + 1
+
+    def feed(self, engine: int) -> int:
+        """It is busy until the last request of an engine's transfer has found room in a channel's queue."""
+        return engine + self._first_feed
 
     def engine_demand(self, chip: int, pe: int, is_write: bool, covered_bytes: int, runs: int) -> Demand:
         dma = self.chip.dma
@@ -111,13 +116,14 @@ class Servers:
         latency = route.latency_ps
         return served + latency, limit if served - now > latency else _LATENCY
 
-    def counters(self, routes: Iterable[Route]) -> dict[str, Array | float]:
+    def counters(self, routes: Iterable[Route], duration_ps: float) -> dict[str, Array | float]:
         """The fields of `LaunchTiming` that count the shared parts. Their arrays run chip after chip."""
         busy, channel_bytes = np.zeros(len(self.clocks)), np.zeros((self.chip_count, self.chip.hbm.channels))
         for route in routes:
             busy[route.servers] += route.uses * route.service_ps
             for chip, nbytes in route.channel_bytes:
                 channel_bytes[chip] += route.uses / route.bursts * nbytes
+        busy = np.minimum(busy, duration_ps)  # a bank may still be closing its row when the launch ends
         chips = busy[: self.first_chip_link].reshape(self.chip_count, -1)
         engines = chips[:, : self._first_port].reshape(-1, 2).max(axis=1)
         link_busy_ps = chips[:, self._first_link : self._cache].ravel()
@@ -125,7 +131,7 @@ class Servers:
             "dma_busy_ps": np.maximum(engines, chips[:, self._first_port : self._first_link].ravel()),
             "cache_busy_ps": float(chips[:, self._cache].max()),
             "channel_busy_ps": np.concatenate(
-                [self.dram.channel_busy_ps(x[self._cache + 1 :]) for x in chips]
+                [self.dram.channel_busy_ps(x[self._cache + 1 : self._first_feed]) for x in chips]
             ),
             "channel_bytes": channel_bytes.ravel(),
             "link_busy_ps": link_busy_ps,

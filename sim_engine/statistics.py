@@ -149,22 +149,31 @@ def _verdict(launch: Launch, busy: dict[str, float], waits: dict[str, dict[str, 
         return "latency", "too few bytes are in flight to hide the memory latency"
     if causes[cause] < busy[unit]:
         cause = unit
-    note = _hbm_note(launch) if cause == "hbm" else ""
+    stalled = causes.get("hbm", 0) > max(_BUSY_ENOUGH * running_ns, 1.3 * busy["hbm"])
+    note = _hbm_note(launch, stalled) if cause == "hbm" else ""
     return cause, note or "no part is saturated, because transfers and compute overlap poorly"
 
 
-def _hbm_note(launch: Launch) -> str:
+def _hbm_note(launch: Launch, stalled: bool = False) -> str:
+    """`stalled` says that transfers wait for the HBM although no channel is often busy."""
     timing = launch.timing
     channels = len(timing.channel_bytes) * timing.pes_per_chip // len(timing.dma_busy_ps)
     first = int(timing.channel_busy_ps.argmax()) // channels * channels  # of the busiest chip
     nbytes, busy_ps = (
         counter[first : first + channels] for counter in (timing.channel_bytes, timing.channel_busy_ps)
     )
+    data_ps = PS_PER_NS * nbytes * channels * len(launch.kernel.chips) / timing.hbm_bytes_per_ns
+    opens_rows = busy_ps.sum() > 1.4 * data_ps.sum()
     if nbytes.max() > 1.5 * nbytes.mean():
-        used = int((nbytes > nbytes.max() / 4).sum())
-        return f"the stride camps on {used} of {len(nbytes)} HBM channels; pad the pitch to spread it"
-    if busy_ps.mean() > 1.5 * PS_PER_NS * nbytes.sum() * len(launch.kernel.chips) / timing.hbm_bytes_per_ns:
-        return "short runs keep the HBM opening rows and moving unused bytes; use longer runs"
+        used, rows = (
+            int((nbytes > nbytes.max() / 4).sum()),
+            ", which wait for rows to open" * bool(opens_rows),
+        )
+        return f"the stride camps on {used} of {len(nbytes)} HBM channels{rows}; pad the pitch to spread it"
+    if opens_rows:
+        return "the HBM keeps opening rows or moving unused bytes; use longer runs, or a pitch that reaches more banks"
+    if stalled:
+        return "the stride camps on a few HBM channels at a time while the rest idle; pad the pitch further"
     return ""
 
 
