@@ -66,7 +66,8 @@ def uint_to_uniform_float(x: Any) -> Block:
     """From 0 up to but not including 1."""
     bits = _word(x, "uint_to_uniform_float").dtype.int_bitwidth
     signed = cast(x, types.get_int_dtype(bits, signed=True), bitcast=True)
-    scale = (1 - 2.0**-24) * 2.0 ** (1 - bits)  # the largest integer rounds up when it becomes fp32
+    # The largest integer rounds up when it becomes fp32, so the scale stays just under a power of two.
+    scale = (1 - 2.0 ** (-24 if bits == 32 else -23)) * 2.0 ** (1 - bits)
     return droppable(where(signed < 0, ~signed, signed) * scale)
 
 

@@ -1,5 +1,6 @@
 """Reductions and running sums along an axis."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sim_engine.errors import KernelError
@@ -51,37 +52,26 @@ def widened(block: Block) -> Block:
     return convert(block, types.float32 if block.dtype.is_floating() else types.int32)
 
 
-def _extreme(name: str, input: Any, axis: Any, with_indices: bool, keep_dims: bool) -> Any:
-    block = to_block(input)
-    if not with_indices:
-        return reduce_with(name, widened(block), axis, keep_dims)
-    return droppable(reduce_with(name, block, axis, keep_dims)), _position(
-        f"arg{name}", block, axis, keep_dims
-    )
+def _extreme(name: str) -> Callable[..., Any]:
+    def extreme(
+        input: Any,
+        axis: Any = None,
+        return_indices: bool = False,
+        return_indices_tie_break_left: bool = True,
+        keep_dims: bool = False,
+    ) -> Any:
+        """NaNs are skipped."""
+        block = to_block(input)
+        if not return_indices:
+            return reduce_with(name, widened(block), axis, keep_dims)
+        value = droppable(reduce_with(name, block, axis, keep_dims))
+        return value, _position(f"arg{name}", block, axis, keep_dims)
+
+    extreme.__name__ = name
+    return method()(extreme)
 
 
-@method()
-def max(
-    input: Any,
-    axis: Any = None,
-    return_indices: bool = False,
-    return_indices_tie_break_left: bool = True,
-    keep_dims: bool = False,
-) -> Any:
-    """NaNs are skipped."""
-    return _extreme("max", input, axis, return_indices, keep_dims)
-
-
-@method()
-def min(
-    input: Any,
-    axis: Any = None,
-    return_indices: bool = False,
-    return_indices_tie_break_left: bool = True,
-    keep_dims: bool = False,
-) -> Any:
-    """NaNs are skipped."""
-    return _extreme("min", input, axis, return_indices, keep_dims)
+max, min = _extreme("max"), _extreme("min")
 
 
 @method()

@@ -162,6 +162,7 @@ def test_normal_numbers():
 
 def test_the_largest_word_stays_below_one():
     assert value("tl.uint_to_uniform_float(n)", n=2**31 - 1) == 1 - 2**-24
+    assert value("tl.uint_to_uniform_float(n)", n=2**63 - 1) == np.float32(1.0842020432385337e-19) * 2.0**63
 
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
