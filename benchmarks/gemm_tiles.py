@@ -84,6 +84,8 @@ def main(cases=20, seed=0):
         shape = [int(2 ** rng.uniform(low, high)) for low, high in ((0, 10), (5, 12), (5, 12))]
         transposed = rng.random() < 0.5
         default_ns, best_ns, tried, seconds, chosen, best = compare(chip, overrides, *shape, transposed)
+        if not tried:  # every close rival has too many steps
+            continue
         ratios.append(default_ns / best_ns)
         times.append(seconds)
         print(
@@ -91,9 +93,8 @@ def main(cases=20, seed=0):
         )
         if ratios[-1] > 1.08:
             print(f"  {overrides}\n  chosen {default_ns:.0f} ns: {chosen}\n  best {best_ns:.0f} ns: {best}")
-    print(
-        f"mean {statistics.mean(ratios):.3f}, worst {max(ratios):.3f}; choosing takes {statistics.median(times) * 1e3:.1f} ms"
-    )
+    print(f"{len(ratios)} cases: mean {statistics.mean(ratios):.3f}, worst {max(ratios):.3f}")
+    print(f"choosing takes {statistics.median(times) * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

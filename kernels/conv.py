@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tapein import InputError, Tensor, cdiv, next_power_of_2
+from tapein.estimates import available_chip
 
 from .conv_kernels import conv2d_kernel, repack_weights_kernel
 from .gemm import KERNEL_TYPES, multiply, operand, resolve_step
@@ -195,7 +196,8 @@ def _channels_last_copy(weight: Tensor) -> Tensor:
     """One tap of a weight with its taps innermost has a gap after each element, which wastes the DMA."""
     dev, (filters, channels, rows, cols) = weight.device, weight.shape
     copy = dev.empty((filters, rows, cols, channels), weight.dtype, "repacked").permute(0, 3, 1, 2)
-    room, blocks = stream_block(dev.chip, 2 * weight.size, 2 * weight.itemsize), []
+    room = stream_block(available_chip(dev), 2 * weight.size, 2 * weight.itemsize)
+    blocks: list[int] = []
     for size in reversed(weight.shape):
         blocks.insert(0, min(next_power_of_2(size), room))
         room //= blocks[0]
@@ -215,7 +217,9 @@ def _launch_windows(
         pixels,
         filters,
         channels * taps if packed else channels,
-        operand(x, step.math, (x.strides[3] * window.stride[1], x.strides[4])),
+        operand(
+            x, step.math, (channels * taps, 1) if packed else (x.strides[3] * window.stride[1], x.strides[4])
+        ),
         operand(w, step.math, (1, channels * taps) if packed else w.strides),
         Operand(out.itemsize, out.strides[3:]),
         step.math,
@@ -233,4 +237,4 @@ def _launch_windows(
             **tiles.options,
         )
 
-    x.device.choose(rank_tiles(x.device.chip, product, wishes._replace(split_k=1)), launch)
+    x.device.choose(rank_tiles(available_chip(x.device), product, wishes._replace(split_k=1)), launch)

@@ -50,16 +50,18 @@ def conv2d_kernel(
     for tap in range(1 if PACKED else TAPS):
         for start in range(0, depth, BLOCK_K):
             at = start + tl.arange(0, BLOCK_K).to(tl.int64)[None, :]
-            if PACKED:
+            if PACKED and w_strides[3] > w_strides[2]:  # follow the weights' order, to load long runs
+                channel, dy, dx = unravel(at, (channels, *WINDOW))
+            elif PACKED:
                 dy, dx, channel = unravel(at, (*WINDOW, channels))
             else:
-                dy, dx, channel = (*unravel(tap.to(tl.int64), WINDOW), at)
+                (dy, dx), channel = unravel(tl.cast(tap, tl.int64), WINDOW), at
             down, across = dy * DILATION[0], dx * DILATION[1]
             seen = in_m & (at < depth)
             if PADDING[0] or PADDING[1]:
-                seen &= (top + down >= 0) & (top + down < height)
+                seen &= (down >= -top) & (down < height - top)
             if PADDING[2] or PADDING[3]:
-                seen &= (left + across >= 0) & (left + across < width)
+                seen &= (across >= -left) & (across < width - left)
             x_offsets = down * x_strides[2] + across * x_strides[3] + channel * x_strides[4]
             w_offsets = dy * w_strides[1] + dx * w_strides[2] + channel * w_strides[3]
             patch = tl.load(x + x_offsets, mask=seen, other=0)

@@ -9,6 +9,7 @@ import numpy as np
 
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
+from tapein.estimates import available_chip
 
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_kernels import gemm_int4_kernel, gemm_kernel, sum_partials_kernel
@@ -176,7 +177,7 @@ def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, 
         wishes = wishes._replace(split_k=1)
     int4 = b if isinstance(b, Int4Weights) else None
     dev.choose(
-        rank_tiles(dev.chip, product, wishes),
+        rank_tiles(available_chip(dev), product, wishes),
         lambda tiles: _launch(a, weights, int4, epilogue, product, tiles),
     )
 
@@ -247,7 +248,7 @@ def _launch(
 def sum_partials(partials: Tensor, epilogue: Epilogue) -> None:
     """Add partials[count, *batch, m, n] along the first axis, and finish the sums. There is a batch axis."""
     dev, (count, *batch, m, n) = partials.device, partials.shape
-    widest = stream_block(dev.chip, partials.size, 4 + partials.itemsize)
+    widest = stream_block(available_chip(dev), partials.size, 4 + partials.itemsize)
     block_s = min(next_power_of_2(count), max(widest // 64, 1))
     block_n = min(next_power_of_2(n), widest // block_s)
     block_m = min(next_power_of_2(m), widest // block_s // block_n)

@@ -36,7 +36,7 @@ class Epilogue(NamedTuple):
         return self.viewed(lambda tensor: tensor.broadcast_to(shape))
 
     def viewed(self, view: Any) -> "Epilogue":
-        return self._make(view(x) if isinstance(x, Tensor) else x for x in self)
+        return Epilogue(*(view(x) if isinstance(x, Tensor) else x for x in self))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -132,10 +132,10 @@ def store_finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: t
     out, strides = epilogue.out
     KIND: tl.constexpr = out.dtype.element_ty
     ACTIVATION: tl.constexpr = epilogue.activation
-    stays_whole: tl.constexpr = (
-        total.dtype.is_int() and epilogue.scale is None and ACTIVATION in (None, "relu")
-    )
-    if total.dtype != tl.float64 and not stays_whole:
+    if total.dtype.is_int():  # integers stay exact while they can
+        if epilogue.scale is not None or ACTIVATION not in (None, "relu"):
+            total = total.to(tl.float32)
+    elif total.dtype != tl.float64:
         total = total.to(tl.float32)
     if isinstance(epilogue.scale, tuple):
         total *= _fetch(epilogue.scale, index, inside)
@@ -169,12 +169,11 @@ def finish(
     PARTS: tl.constexpr,
 ) -> None:
     """Store a tile of the output at [*batch, *row_shape, cols], in `PARTS` slices to save room."""
-    ROWS: tl.constexpr = total.shape[0]
     if PARTS > 1:
-        upper, lower = tl.split(total.reshape(2, ROWS // 2, total.shape[1]).permute(1, 2, 0))
+        upper, lower = tl.split(total.reshape(2, total.shape[0] // 2, total.shape[1]).permute(1, 2, 0))
         finish(upper, epilogue, batch, first_row, row_shape, m, cols, n, PARTS // 2)
-        finish(lower, epilogue, batch, first_row + ROWS // 2, row_shape, m, cols, n, PARTS // 2)
+        finish(lower, epilogue, batch, first_row + upper.shape[0], row_shape, m, cols, n, PARTS // 2)
     else:
-        rows = first_row + tl.arange(0, ROWS)[:, None]
+        rows = first_row + tl.arange(0, total.shape[0])[:, None]
         inside = (None,) * len(batch) + (rows < m,) * len(row_shape) + (cols < n,)
         store_finished(total, epilogue, batch + unravel(rows, row_shape) + (cols,), inside)

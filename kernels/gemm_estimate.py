@@ -8,6 +8,9 @@ from tapein.estimates import Costs, TransferCost
 
 from .gemm_product import Blocks, ceil_div
 
+_UNBUFFERED = 1.04
+"""Without prefetch, only its neighbours hide a program's waits, and they do not always fall in step."""
+
 
 class Pipeline:
     """Each program takes `steps` of two loads and a dot. There are `splits` programs for each tile."""
@@ -29,13 +32,14 @@ class Pipeline:
         self.load_b = TransferCost._make([*(x * product.b_count for x in load_b[:3]), load_b.latency_ns])
         self.store = costs.transfer((m, n), c.strides, c.itemsize, is_write=True)
         chained = product.b_count == 1  # dots that alternate between sums cannot run on from each other
-        self.dot_ns = (
-            product.b_count * b.packing * costs.dot_ns(m, n, ceil_div(k, b.packing), product.math, chained)
-        )
+        rows, cols, depth = (m, n, k) if self.chip.matrix.skips_padding else (blocks.m, blocks.n, blocks.k)
+        one_dot_ns = costs.dot_ns(rows, cols, ceil_div(depth, b.packing), product.math, chained)
+        self.dot_ns = product.b_count * b.packing * one_dot_ns
         self.fill_ns = costs.dot_ns(1, 1, 1, product.math) - costs.dot_ns(1, 1, 1, product.math, True)
         self.vector_ns = costs.vector_ns(blocks.m * blocks.k, a.vector_ops) + costs.vector_ns(
             blocks.k * blocks.n, b.vector_ops * product.b_count
         )
+        self.dot_ns = self.dot_ns + self.chip.matrix.vector_share * self.vector_ns
         self.finish_ns = costs.vector_ns(blocks.tile, product.finish.plain_ops, product.finish.special_ops)
         self.load_ns = self.load_a.own_ns + self.load_b.own_ns
         self.latency_ns = np.maximum(self.load_a.latency_ns, self.load_b.latency_ns)
@@ -86,8 +90,9 @@ class Pipeline:
         edge_size = (self.programs * self.filled[0] * self.filled[1] - self.whole_programs) / np.maximum(
             edges, 1
         )
+        cost = 0.3 + 0.7 * edge_size if self.chip.matrix.skips_padding else 1
         whole_turns = ceil_div(self.whole_programs, pes)
-        return whole_turns + (ceil_div(self.programs, pes) - whole_turns) * (0.3 + 0.7 * edge_size)
+        return whole_turns + (ceil_div(self.programs, pes) - whole_turns) * cost
 
     def _ends_ns(self) -> tuple[Any, Any, Any]:
         """A program's first step and its store: without the transfers, and with them in the first and later waves."""
@@ -120,7 +125,14 @@ class Pipeline:
         turns = turns + (np.minimum(last, residents) - ceil_div(last, self.chip.pe.count)) / 2
         exposed_ns = (waves - 1) * np.maximum(later_ns - step_ns, 0) / residents**2
         working_ns = first_ns + (steps - 1) * step_ns + (turns - 1) * program_ns + exposed_ns
-        launch_ns = _softly_max(np.maximum(waiting_ns, working_ns), self._memory_ns() + bare_ns)
+        # However few the last programs are, they run after the others have had the shared parts.
+        tail_ns = (
+            (steps - 1) * period_ns * (self.whole_programs > self.chip.pe.count * residents) * (last > 0)
+        )
+        memory_ns = self._memory_ns()
+        memory_ns = np.maximum(memory_ns, memory_ns * (1 - last / self.programs) + tail_ns)
+        launch_ns = _softly_max(np.maximum(waiting_ns, working_ns), memory_ns + bare_ns)
+        launch_ns *= np.where((stages == 1) & (steps > 1), _UNBUFFERED, 1)
         return self.chip.launch_overhead_ns + launch_ns + self._reducing_ns()
 
     def _reducing_ns(self) -> Any:

@@ -41,7 +41,7 @@ def _deliver(
             rows = first_row + tl.arange(0, total.shape[0])[:, None]
             total = tl.zeros_like(total)
             for other in range(tl.num_programs(2)):
-                pointers = moved(partials, (other.to(tl.int64),) + batch + (rows, cols), strides)
+                pointers = moved(partials, (tl.cast(other, tl.int64),) + batch + (rows, cols), strides)
                 total += tl.load(pointers, mask=(rows < m) & (cols < n), other=0)
             finish(total, final, (0,) + batch, first_row, (m,), m, cols, n, PARTS)
 

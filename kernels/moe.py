@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tapein import InputError, Tensor, as_dtype, cdiv, next_power_of_2
+from tapein.estimates import available_chip
 
 from .activations import check_activation
 from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
@@ -88,7 +89,7 @@ def route(
     )
     multiply(x, router, Epilogue(logits), step, Wishes(split_k=None))
     block_e = next_power_of_2(experts)
-    block_t = max(stream_block(dev.chip, tokens * block_e, 16) // block_e, 1)
+    block_t = max(stream_block(available_chip(dev), tokens * block_e, 16) // block_e, 1)
     moe_route_kernel[(cdiv(tokens, block_t),)](
         logits, choices, shares, tokens, experts, top_k, renormalize, block_t, block_e
     )
@@ -96,7 +97,8 @@ def route(
     if picks is not None:
         dev.assume(choices, picks)
     block = min(
-        stream_block(dev.chip, choices.size * 4 * dev.chip.pe.count, 12), next_power_of_2(choices.size)
+        stream_block(available_chip(dev), choices.size * 4 * dev.chip.pe.count, 12),
+        next_power_of_2(choices.size),
     )
     moe_sort_kernel[(experts,)](choices, queues, counts, choices.size, tokens, block)
     if picks is not None:
@@ -208,4 +210,4 @@ def _multiply_by_expert(
             num_stages=tiles.num_stages,
         )
 
-    x.device.choose(rank_tiles(x.device.chip, product), launch)
+    x.device.choose(rank_tiles(available_chip(x.device), product), launch)

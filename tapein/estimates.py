@@ -16,7 +16,19 @@ from sim_engine.dtypes import F32, as_dtype
 from sim_engine.runs import window_traffic
 from sim_engine.units import PS_PER_NS
 
-__all__ = ["Costs", "TransferCost"]
+from .runtime.device import Device
+
+__all__ = ["Costs", "TransferCost", "available_chip"]
+
+
+def available_chip(dev: Device) -> Chip:
+    """The device's chip, with only as much TCM as the resident tensors leave for programs."""
+    chip, taken = dev.chip, dev.engine.occupancy.resident_bytes(tuple(range(dev.chip_count)))
+    if not taken:
+        return chip
+    return chip.model_copy(
+        update={"pe": chip.pe.model_copy(update={"tcm_kib": (chip.tcm_bytes - taken) / 1024})}
+    )
 
 
 class TransferCost(NamedTuple):

@@ -5,6 +5,7 @@ import pytest
 from matrix_cases import random_overrides
 
 import tapein
+from tapein_kernels.gemm import gemm
 
 
 def constants(result):
@@ -75,3 +76,13 @@ def test_extreme_chips(overrides):
 def test_a_fused_epilogue_neither_spills_nor_costs_much(options):
     plain, fused = (tapein.run("gemm", "h100", m=2048, n=2048, k=4096, **x) for x in ({}, options))
     assert not fused.findings and fused.time_ns < 1.25 * plain.time_ns
+
+
+def test_tiles_suit_the_room_that_resident_tensors_leave():
+    def time_ns(tcm_kib, taken_kib):
+        dev = tapein.Device("edge", overrides={"pe.tcm_kib": tcm_kib})
+        dev.empty(taken_kib * 1024, "u8", on=tapein.tcm(0))
+        gemm(dev.empty((512, 512), "f16"), dev.empty((512, 512), "f16"))
+        return dev.result().time_ns
+
+    assert time_ns(4096, 4064) == time_ns(33, 1)
