@@ -3,6 +3,7 @@
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
+from tapein.estimates import available_chip
 
 from .rows import RowJob, RowPlan, free_scratch, row_index, run_rows
 from .softmax import LEAST_MASS, row_peak_and_mass, span_masses
@@ -65,7 +66,7 @@ def _row_losses(step: Step, losses: Tensor, logits: Tensor, labels: Tensor, igno
     target, source, wanted = aligned(
         losses[..., None].broadcast_to(logits.shape), logits, labels[..., None], keep_last=True
     )
-    shape = (*target.shape[:-1], classes)
+    source, shape = source.with_cols(classes), target.with_cols(classes).shape
 
     def launch(plan: RowPlan) -> None:
         partials = span_masses(step, source, shape, plan)
@@ -75,7 +76,7 @@ def _row_losses(step: Step, losses: Tensor, logits: Tensor, labels: Tensor, igno
         )
         free_scratch(step, partials)
 
-    run_rows(step, RowJob(step.device.chip, shape, [source], [], [], Arithmetic(3, 1)), launch)
+    run_rows(step, RowJob(available_chip(step.device), shape, [source], [], [], Arithmetic(3, 1)), launch)
 
 
 def cross_entropy(
@@ -113,7 +114,7 @@ def cross_entropy(
     losses = step.device.empty(labels.shape, "f64" if step.math == "f64" else "f32", "losses")
     if labels.size:
         _row_losses(step, losses, logits, labels, ignore_index)
-    most = max(1, min(labels.size, room_bytes(step.device.chip) // 256, 1 << 16))
+    most = max(1, min(labels.size, room_bytes(available_chip(step.device)) // 256, 1 << 16))
     step.device.choose(
         [tapein.next_power_of_2(most)],
         lambda block: total_loss_kernel[(1,)](

@@ -3,6 +3,7 @@
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
+from tapein.estimates import available_chip
 
 from .activations import activate, check_activation
 from .steps import Precision, accumulated, resolve_step, widened
@@ -126,7 +127,7 @@ def depthwise_conv2d(
         )
     windows = windows_of(operator, x, filters.shape[1:], stride, padding, dilation)
     out = step.output_tensor((*x.shape[:2], *(window.outputs for window in windows)), out, like=x)
-    job = WindowJob(step.device.chip, Strided.of(out), Strided.of(x), windows, weighted=True)
+    job = WindowJob(available_chip(step.device), Strided.of(out), Strided.of(x), windows, weighted=True)
     tensors = job.out, job.x, Strided.of(filters), None if bias is None else Strided.of(bias)
     constants = windows, activation, step.math, step.accumulator
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
+from tapein.estimates import available_chip
 
 from .norm_moments import load_input, row_moments, span_moments_kernel
 from .rows import (
@@ -145,7 +146,7 @@ def _launch(step: Step, t: NormTensors, eps: float, center: bool, weight_offset:
     pairs = (t.x, t.residual), (t.out, t.residual_out), (t.weight, t.bias)
     inputs, outputs, weights = ([x for x in pair if x is not None] for pair in pairs)
     arithmetic = Arithmetic(3 + 2 * center + len(inputs))
-    run_rows(step, RowJob(step.device.chip, shape, inputs, outputs, weights, arithmetic), launch)
+    run_rows(step, RowJob(available_chip(step.device), shape, inputs, outputs, weights, arithmetic), launch)
 
 
 def _normalise(
@@ -162,7 +163,9 @@ def _normalise(
     out = step.output_tensor(x.shape, given["out"])
     if out.size:
         rest = (given[key] for key in NormTensors._fields[2:])
-        tensors = NormTensors(*aligned(out, x, *rest, keep_last=True))
+        tensors = NormTensors(
+            *(t and t.with_cols(x.shape[-1]) for t in aligned(out, x, *rest, keep_last=True))
+        )
         _launch(step, tensors, eps, operator == "layernorm", float(weight_offset))
     return out
 

@@ -6,6 +6,7 @@ from functools import reduce
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv
+from tapein.estimates import available_chip
 
 from .steps import Precision, accumulated, resolve_step, widened
 from .strided import Strided, locate, store_tile
@@ -130,7 +131,7 @@ def pool2d(
     if any(max(window.before, window.after) >= window.reach for window in windows):
         raise InputError(f"pool2d: with a padding of {padding}, some windows would hold no pixel. Use less.")
     out = step.output_tensor((*x.shape[:2], *(window.outputs for window in windows)), out, like=x)
-    job = WindowJob(step.device.chip, Strided.of(out), Strided.of(x), windows, weighted=False)
+    job = WindowJob(available_chip(step.device), Strided.of(out), Strided.of(x), windows, weighted=False)
     fill = max(_lowest(x.dtype), _lowest(step.math)) if is_max else 0
     constants = windows, _MODES[mode], fill, count_include_pad, step.math, step.accumulator
 

@@ -5,6 +5,7 @@ from functools import reduce
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
+from tapein.estimates import available_chip
 
 from .rows import (
     RowJob,
@@ -45,8 +46,7 @@ def softmax_kernel(
 
 @tapein.jit
 def load_scores(x: Strided, at: list[tl.tensor], width: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
-    value = widened(tl.load(*locate(x, at), other=0), MATH)
-    return padded(tl.broadcast_to(value, (*value.shape[:-1], at[-1].shape[-1])), width, HIDDEN)
+    return padded(widened(tl.load(*locate(x, at), other=0), MATH), width, HIDDEN)
 
 
 @tapein.jit
@@ -160,7 +160,7 @@ def softmax(
     if not out.size:
         return out
     target, source = aligned(out.transpose(axis, -1), x.transpose(axis, -1), keep_last=True)
-    dtypes = step.math, step.accumulator
+    source, dtypes = source.with_cols(x.shape[axis]), (step.math, step.accumulator)
 
     def launch(plan: RowPlan) -> None:
         if plan.variant == "one_pass":
@@ -172,5 +172,9 @@ def softmax(
         wide_softmax_kernel[plan.grid](target, source, partials, *dtypes, plan.block, plan.trips, plan.merge)
         free_scratch(step, partials)
 
-    run_rows(step, RowJob(step.device.chip, target.shape, [source], [target], [], Arithmetic(4, 1)), launch)
+    run_rows(
+        step,
+        RowJob(available_chip(step.device), target.shape, [source], [target], [], Arithmetic(4, 1)),
+        launch,
+    )
     return out

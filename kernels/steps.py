@@ -51,11 +51,13 @@ def resolve_step(
         if own.get("output") and tapein.as_dtype(own["output"]).name != out.dtype:
             raise InputError(f"{operator}: precision asks for {own['output']}, but out is {out.dtype}.")
         own["output"] = out.dtype
-    step = device.precision.resolve(operator, inputs=tuple(producers.values()), name=name, own=own)
     dtypes = [tapein.as_dtype(x.dtype) for x in producers.values()]
-    if exact and not any(dtype.is_float for dtype in dtypes):
-        widest = max(dtypes, key=lambda dtype: dtype.itemsize).name
-        return Step(operator, device, widest, widest, step.output)
+    widest = max(dtypes, key=lambda dtype: (dtype.is_float, dtype.itemsize))
+    in_integers = exact and not widest.is_float
+    math = widest.name if in_integers or widest.name == "f64" else "f32"
+    step = device.precision.resolve(operator, tuple(producers.values()), name, own, fallback={"math": math})
+    if in_integers:
+        return Step(operator, device, math, math, step.output)
     for stage, dtype_name in (("math", step.vector_math), ("output", step.output)):
         if not (tapein.as_dtype(dtype_name).is_float or (exact and stage == "output")):
             raise InputError(

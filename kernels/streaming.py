@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import tapein
 from tapein import Chip, cdiv, next_power_of_2
+from tapein.estimates import available_chip
 
 from .strided import Strided
 
@@ -159,7 +160,7 @@ def stream(
 
     The first operand is the output. `temporaries` counts the f32 blocks that are live at once.
     """
-    chip, shape = device.chip, operands[0].shape
+    chip, shape = available_chip(device), operands[0].shape
 
     def work_of(block: Block) -> Work:
         lanes = math.prod(block)

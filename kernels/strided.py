@@ -21,6 +21,10 @@ class Strided(NamedTuple):
     def of(cls, tensor: Tensor) -> "Strided":
         return cls(tensor, tensor.shape, tensor.strides)
 
+    def with_cols(self, cols: int) -> "Strided":
+        """Its last axis in full even if it is broadcast, as a reduction along it needs."""
+        return self._replace(shape=(*self.shape[:-1], cols))
+
 
 @tapein.jit
 def tile_place(number: tl.tensor, shape: tuple[Any, ...], STEP: tl.constexpr) -> tuple[tl.tensor, ...]:
