@@ -116,7 +116,7 @@ def attend(
             query = query * JOB.scale
 
     peak = tl.full((BLOCK_Q,), LOWEST, tl.float32)
-    state = (peak, tl.zeros((BLOCK_Q,), JOB.accumulator), tl.zeros((BLOCK_Q, BLOCK_V), JOB.accumulator))
+    state = (peak, tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, BLOCK_V), JOB.accumulator))
     score, value = tl.zeros((BLOCK_Q, BLOCK_KV), tl.float32), tl.zeros((BLOCK_KV, BLOCK_V), JOB.math)
     lane = tl.arange(0, BLOCK_KV).to(tl.int64)[:, None]
     edges = key_edges(rows, seq_kv, q_offset, JOB, BLOCK_KV)
@@ -196,9 +196,9 @@ def absorb(state: tuple[Any, ...], score: tl.tensor, value: tl.tensor, tiles: An
     added = tl.sum(weight, 1)
     weight = weight.to(value.dtype)
     if tiles == 1:
-        return top, added.to(mass.dtype), tl.dot(weight, value).to(mix.dtype)
+        return top, added, tl.dot(weight, value).to(mix.dtype)
     fade = tl.exp(peak - top)
-    return top, (mass * fade + added).to(mass.dtype), tl.dot(weight, value, mix * fade[:, None]).to(mix.dtype)
+    return top, mass * fade + added, tl.dot(weight, value, mix * fade[:, None]).to(mix.dtype)
 
 
 @tapein.jit
@@ -208,7 +208,7 @@ def wide_scores(
     """Scores for heads that are too wide for one block, summed piece by piece."""
     score = tl.zeros((q_at.shape[0], k_at.shape[0]), tl.float32)
     for depth in range(0, JOB.head_dim, d.shape[1]):
-        live, skip = d + depth < JOB.head_dim, depth.to(tl.int64)
+        live, skip = d + depth < JOB.head_dim, tl.cast(depth, tl.int64)
         query = tl.load(q_at + skip * q_step, mask=q_live & live, other=0)
         key = tl.load(k_at + skip * k_step, mask=k_live & live, other=0)
         score = tl.dot(query.to(JOB.math), key.to(JOB.kv_read).to(JOB.math).T, score)
@@ -224,11 +224,12 @@ def row_pointers(x: Strided, rows: Queries) -> tl.tensor:
 def store_rows(out: Strided, lse: Any, state: tuple[Any, ...], rows: Queries, JOB: Job, BLOCK_V: int) -> None:
     """Where the keys are split, each split stores its own result, and the log of its sum of weights."""
     peak, mass, mix = state
-    mass = tl.maximum(mass.to(tl.float32), TINY)
+    mass = tl.maximum(mass, TINY)
     e = tl.program_id(2).to(tl.int64) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     split = tl.program_id(1)
+    factor: Any = JOB.value_scale / mass
     at = row_pointers(out, rows) + (split * JOB.val_dim + e) * out.col
-    tl.store(at, mix * (JOB.value_scale / mass)[:, None], mask=rows.live & (e < JOB.val_dim))
+    tl.store(at, mix * factor[:, None], mask=rows.live & (e < JOB.val_dim))
     if lse is not None and tl.program_id(2) == 0:
         tl.store(row_pointers(lse, rows) + split * lse.col, (peak + tl.log(mass))[:, None], mask=rows.live)
 

@@ -47,14 +47,14 @@ def linear_summary_kernel(
     d_live, e_live = d < JOB.head_dim, e < JOB.val_dim
     k_at = k.base + head // JOB.kv_heads * k.batch + head % JOB.kv_heads * k.head + d * k.col
     v_at = v.base + head // JOB.kv_heads * v.batch + head % JOB.kv_heads * v.head + e * v.col
-    mix, mass = tl.zeros((BLOCK_D, BLOCK_V), JOB.accumulator), tl.zeros((BLOCK_D,), JOB.accumulator)
+    mix, mass = tl.zeros((BLOCK_D, BLOCK_V), JOB.accumulator), tl.zeros((BLOCK_D,), tl.float32)
     for start in range(split * span, min((split + 1) * span, JOB.seq_kv), BLOCK_KV):
         row = start + tl.arange(0, BLOCK_KV)[:, None]
         key = tl.load(k_at + row * k.row, mask=(row < JOB.seq_kv) & d_live, other=0).to(JOB.kv_read)
         value = tl.load(v_at + row * v.row, mask=(row < JOB.seq_kv) & e_live, other=0).to(JOB.kv_read)
         feature = tl.maximum(key.to(JOB.math).to(tl.float32), 0.0)
         mix = tl.dot(feature.to(JOB.math).T, value.to(JOB.math), mix.to(tl.float32)).to(JOB.accumulator)
-        mass = (mass + tl.sum(feature, 0)).to(JOB.accumulator)
+        mass += tl.sum(feature, 0)
     at = summary + (split * tl.num_programs(0) + head) * JOB.head_dim * (JOB.val_dim + 1)
     tl.store(at + d.T * JOB.val_dim + e, mix, mask=d_live.T & e_live)
     if tl.program_id(2) % v_blocks == 0:

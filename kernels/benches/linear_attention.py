@@ -8,7 +8,7 @@ from tapein import Device, FloatName, Size
 from ..attention_launch import check_heads, resolve_step
 from ..linear_attention import EPSILON
 from ..linear_attention import linear_attention as launch
-from .attention import random_cache, scale_of
+from .attention import expect_means, random_cache, scale_of
 
 
 def linear_attention_golden(q: np.ndarray, k: np.ndarray, v: np.ndarray, eps: float = EPSILON) -> np.ndarray:
@@ -39,8 +39,9 @@ def linear_attention(
     k = random_cache(dev, "linear_attention", (batch, kv_heads, seq_kv, head_dim), held, "k")
     v = random_cache(dev, "linear_attention", (batch, kv_heads, seq_kv, val_dim or head_dim), held, "v")
     unit = scale_of(k)
-    dev.expect(
+    expect_means(
         launch(q, k, v, kv_scale=unit),
         lambda: linear_attention_golden(q.numpy(), k.numpy() * unit, v.numpy() * unit),
-        precision=resolve_step("linear_attention", q, k).coarsest,
+        resolve_step("linear_attention", q, k),
+        seq_kv,
     )

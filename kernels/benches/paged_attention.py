@@ -7,7 +7,7 @@ from tapein import Device, FloatName, Size, cdiv
 
 from ..attention_launch import check_heads, resolve_step
 from ..paged_attention import paged_attention as launch
-from .attention import attention_golden, random_cache, scale_of
+from .attention import attention_golden, expect_means, random_cache, scale_of
 
 
 def paged_attention_golden(
@@ -69,8 +69,9 @@ def paged_attention(
     table, unit = shuffled_block_table(lengths, page_size, generator), scale_of(k)
     paging = dev.tensor(table, name="block_table"), dev.tensor(lengths, "i32", name="lengths")
     out = launch(q, k, v, *paging, window=window, kv_scale=unit, block_q=block_q, block_kv=block_kv)
-    dev.expect(
+    expect_means(
         out,
         lambda: paged_attention_golden(q.numpy(), k.numpy() * unit, v.numpy() * unit, table, lengths, window),
-        precision=resolve_step("paged_attention", q, k).coarsest,
+        resolve_step("paged_attention", q, k),
+        seq_kv,
     )

@@ -219,3 +219,20 @@ def test_bad_operands_are_refused():
         ]:
             with pytest.raises(tapein.InputError, match=message):
                 attention(*arguments, **options)
+
+
+@pytest.mark.parametrize("bench", ["attention", "paged_attention", "linear_attention"])
+def test_long_narrow_sums_and_single_results_raise_no_false_alarm(bench):
+    one = {"batch": 1, "heads": 1, "seq_q": 1}
+    assert_good(tapein.run(bench, "edge", True, precision={"accumulator": "bf16"}, **one | {"seq_kv": 16384}))
+    for seed in range(15):
+        assert_good(tapein.run(bench, verify_data=True, seed=seed, seq_kv=50, val_dim=1, dtype="bf16", **one))
+
+
+def test_a_planted_fault_fails_with_a_narrow_accumulator_too(monkeypatch, tmp_path):
+    plant_fault(
+        monkeypatch, tmp_path, "attention_kernel.attention_kernel", "attention", "mass * fade", "mass"
+    )
+    assert (
+        tapein.run("attention", verify_data=True, precision={"accumulator": "f16"}, **SMALL).verified is False
+    )
