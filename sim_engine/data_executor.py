@@ -1,7 +1,7 @@
 """Phase 2: replay a log over a `MemoryStore`, and check the results."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 
@@ -17,6 +17,7 @@ from .progress import report_progress
 from .replay.by_batch import LaunchReplay
 from .replay.by_record import RecordReplay
 from .replay.threads import default_thread_count, thread_pool
+from .replay.watching import Watcher
 from .rounding import decode
 from .tensors import Buffer
 from .tolerance import Lineage, derive_tolerance, trace_lineage
@@ -38,6 +39,7 @@ class DataExecutor:
         self.max_workers = max_workers or default_thread_count()
         self.checks: list[Check] = []  # one for each expectation met in the log
         self.findings: list[Finding] = []
+        self.watchers: list[Callable[[Launch], Watcher | None]] = []  # asked before each launch of an OpLog
         self.replay_s = 0.0  # host time spent on launches
         self.position = 0  # how many of the log's entries have been replayed
         self._launches: list[Launch] = []
@@ -63,10 +65,11 @@ class DataExecutor:
         elif isinstance(entry, Launch):
             progress = partial(report_progress, f"replaying {entry.kernel.name}")
             began = time.perf_counter()
-            self.findings += LaunchReplay(entry, self.store, pool).run(progress)
+            watchers = [found for make in self.watchers if (found := make(entry)) is not None]
+            self.findings += LaunchReplay(entry, self.store, pool, watchers).run(progress)
             self.replay_s += time.perf_counter() - began
             self._launches.append(entry)
-        elif isinstance(entry, Expectation):
+        elif isinstance(entry, Expectation) and entry.golden is not None:
             tensor = entry.tensor
             actual = decode(tensor.within(self.store.bytes_of(tensor.buffer)), tensor.dtype)
             lineage = self._current_lineages().get(tensor.buffer, Lineage())

@@ -1,4 +1,4 @@
-"""Which accesses touch the same bytes: within one program, and between programs."""
+"""Which accesses of one program touch the same bytes."""
 
 from collections import defaultdict
 
@@ -7,7 +7,6 @@ import numpy as np
 from .access import Access
 from .program import Group, Op, TracedKernel
 from .rounding import Array
-from .runs import byte_runs
 from .tensors import Buffer, stride_reach
 
 # A program's transfers start in order, so waiting for the latest few conflicts orders all the rest.
@@ -79,53 +78,3 @@ def _footprint(access: Access, origin: Array, pitch: int, count: int) -> tuple[i
     across = tuple(0 if pitch > 0 and stride * item % pitch == 0 else stride for stride in access.strides)
     near, far = stride_reach(access.shape, across)
     return low, high, least + near * item, most - least + (far - near) * item
-
-
-def programs_conflict(kernel: TracedKernel) -> bool:
-    """Whether the order of programs can change the result by more than the rounding of sums."""
-    if kernel.program_count < 2:
-        return False
-    written = written_buffers(kernel)
-    uses = defaultdict(list)
-    for group in kernel.groups:
-        needed = {source for op in group.ops for source in op.sources}
-        for index, op in enumerate(group.ops):
-            if op.access and op.access.tensor.buffer in written:
-                commutes = (
-                    op.name == "atomic" and index not in needed and op.attrs["kind"] not in ("xchg", "cas")
-                )
-                uses[op.access.tensor.buffer].append((group, op, op.attrs["kind"] if commutes else None))
-    for accesses in uses.values():
-        kinds = {kind for _, _, kind in accesses}
-        if (len(kinds) > 1 or None in kinds) and _bytes_are_shared(
-            [(group, op) for group, op, _ in accesses]
-        ):
-            return True
-    return False
-
-
-def _bytes_are_shared(accesses: list[tuple[Group, Op]]) -> bool:
-    """Whether a byte that one program writes is touched by another."""
-    found: dict[bool, list[tuple[Array, Array, Array]]] = {True: [], False: []}
-    for group, op in accesses:
-        assert op.access is not None
-        runs = byte_runs(op.access, len(group))
-        found[op.writes_memory].append((runs.starts, runs.stops, group.programs[runs.rows]))
-    starts, stops, owners = (np.concatenate(column) for column in zip(*found[True]))
-    if not len(starts):
-        return False
-    order = np.argsort(starts, kind="stable")
-    starts, stops, owners = starts[order], np.maximum.accumulate(stops[order]), owners[order]
-    changes = owners[1:] != owners[:-1]
-    if (changes & (starts[1:] < stops[:-1])).any():
-        return True
-    # Written bytes now have one owner each. A read may meet only runs of its own program.
-    stretch = np.r_[0, np.cumsum(changes)]
-    for read_starts, read_stops, readers in found[False]:
-        first = np.searchsorted(stops, read_starts, side="right")
-        last = np.searchsorted(starts, read_stops, side="left") - 1
-        meets = first <= last
-        first, last = first[meets], last[meets]
-        if ((owners[first] != readers[meets]) | (stretch[first] != stretch[last])).any():
-            return True
-    return False

@@ -80,7 +80,7 @@ class _Encoder:
             if isinstance(value, HostWrite) and field.name == "source":
                 kept = self.with_data and value.source is not None
                 fields["source"] = self._array(value.values()) if kept else None
-            elif field.name == "golden":
+            elif field.name == "golden" and value.golden is not None:
                 fields["golden"] = self._array(to_computed(value.golden))
             else:
                 fields[field.name] = self.encode(getattr(value, field.name))
@@ -90,7 +90,7 @@ class _Encoder:
 
 def save_log(log: OpLog, path: StrPath) -> None:
     """Write the log. Inputs are included if it has goldens to check them against."""
-    with_data = any(isinstance(entry, Expectation) for entry in log.entries)
+    with_data = log.has_goldens
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open(zipfile.ZipInfo("arrays.bin"), "w", force_zip64=True) as arrays:
             encoder = _Encoder(arrays, with_data)

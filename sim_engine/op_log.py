@@ -76,7 +76,7 @@ class Expectation:
     """At this point of the log, `tensor` should hold `golden`."""
 
     tensor: TensorView
-    golden: Array
+    golden: Array | None  # None when data is not verified
     rtol: float | None = None
     atol: float | None = None
     equal_nan: bool = False
@@ -96,6 +96,10 @@ class OpLog:
     @property
     def launches(self) -> list[Launch]:
         return [entry for entry in self.entries if isinstance(entry, Launch)]
+
+    @property
+    def has_goldens(self) -> bool:
+        return any(isinstance(entry, Expectation) and entry.golden is not None for entry in self.entries)
 
     def __len__(self) -> int:
         writes = sum(isinstance(entry, HostWrite) for entry in self.entries)

@@ -107,6 +107,7 @@ class TracedKernel:
     chips: tuple[int, ...] = (0,)  # each of them runs the whole grid
     system_chips: int = 1  # how many the links join
     pinned: bool = False  # program i runs on PE i, counting round
+    conflicts: bool | None = None  # what `uses.programs_conflict` found, once it has been asked
     resident_bytes: int = 0  # of the fullest TCM, taken by tensors that live there
 
     @property

@@ -94,6 +94,7 @@ def reachable(golden: Array, tensor_dtype: DType) -> Array:
 def check(actual: Array, expectation: Expectation, lineage: Lineage, launches: Sequence[Launch]) -> Check:
     """Compare computed values. `launches` are those so far, among which a mismatch finds its writer."""
     tensor = expectation.tensor
+    assert expectation.golden is not None
     golden = reachable(expectation.golden, tensor.dtype)
     if expectation.precision:
         lineage = lineage.joined(Lineage(expectation.precision.name))

@@ -3,8 +3,9 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from .. import lanes
 from ..access import pick
 from ..dtypes import DType
 from ..findings import Finding
-from ..hazards import programs_conflict, written_buffers
+from ..hazards import written_buffers
 from ..memory_store import MemoryStore
 from ..op_log import Launch
 from ..ops import OPS, apply_views, evaluate
@@ -20,14 +21,24 @@ from ..program import Group, Op
 from ..records import in_time_order
 from ..rounding import Array, decode
 from ..tensors import Buffer
+from ..uses import programs_conflict
 from .dot_chains import join_dot_chains
+from .watching import FLOAT_FLAG, Watch, Watcher
 
 # A batch's largest value has about this many elements: enough to hide Python, few enough to stay in cache.
 _BATCH_ELEMENTS = 1 << 17
 # Below this much work, handing batches to threads costs more than it saves.
 _THREADED_ELEMENTS = 1 << 19
 
-Values = list[Array | None]
+
+@dataclass(slots=True)
+class _Running:
+    """Programs that are being replayed together."""
+
+    group: Group
+    rows: slice
+    values: list[Array | None]
+    watches: list[Watch]
 
 
 class _Plan:
@@ -50,8 +61,10 @@ class _Plan:
 class LaunchReplay:
     """Phase 2 of one launch. The result is the same for any number of threads."""
 
-    def __init__(self, launch: Launch, store: MemoryStore, pool: Executor | None) -> None:
-        self.launch, self.kernel, self.pool = launch, launch.kernel, pool
+    def __init__(
+        self, launch: Launch, store: MemoryStore, pool: Executor | None, watchers: Sequence[Watcher] = ()
+    ) -> None:
+        self.launch, self.kernel, self.pool, self.watchers = launch, launch.kernel, pool, watchers
         self.written: Collection[Buffer] = written_buffers(self.kernel)
         self.memory: dict[tuple[Buffer, DType], Array] = {}
         self.decoded: dict[tuple[Buffer, DType], Array] = {}
@@ -96,7 +109,7 @@ class LaunchReplay:
     def _run_in_batches(self, progress: Callable[[int, int], None]) -> None:
         batches, elements, has_atomics = [], 0, False
         for group in self.kernel.groups:
-            plan = _Plan(join_dot_chains(group.ops, self.written))
+            plan = _Plan(join_dot_chains(group.ops, self._must_stay))
             size = max(1, _BATCH_ELEMENTS // plan.largest)
             batches += [
                 (group, plan, slice(i, min(i + size, len(group)))) for i in range(0, len(group), size)
@@ -109,42 +122,51 @@ class LaunchReplay:
         for done, _ in enumerate(run(self._run_batch, batches), 1):
             progress(done, len(batches))
 
+    def _must_stay(self, load: Op) -> bool:
+        assert load.access is not None
+        return load.access.tensor.buffer in self.written or any(x.must_see(load) for x in self.watchers)
+
+    def _begin(self, group: Group, rows: slice) -> _Running:
+        return _Running(group, rows, [None] * len(group.ops), [x.watch(group, rows) for x in self.watchers])
+
     def _run_batch(self, batch: tuple[Group, _Plan, slice]) -> None:
         group, plan, rows = batch
-        values: Values = [None] * len(plan.ops)
-        with np.errstate(all="ignore"):
+        running = self._begin(group, rows)
+        with FLOAT_FLAG.catching():
             for index, op in enumerate(plan.ops):
                 if op is not None:
-                    self._step(group, plan, rows, index, op, values)
+                    self._step(running, index, op)
+                    for dead in plan.dying[index]:
+                        running.values[dead] = None
 
     def _run_in_log_order(self, progress: Callable[[int, int], None]) -> None:
         groups, total = self.kernel.groups, self.kernel.op_count
         # Units overlap, so a value's last reader in the program need not be its last in time.
         readers = [Counter(source for op in group.ops for source in op.sources) for group in groups]
-        running: dict[tuple[int, int], tuple[Values, Counter[int]]] = {}
-        with np.errstate(all="ignore"):
+        running: dict[tuple[int, int], tuple[_Running, Counter[int]]] = {}
+        with FLOAT_FLAG.catching():
             for done, (number, row, index) in enumerate(in_time_order(self.launch)):
                 group = groups[number]
                 if (number, row) not in running:
-                    running[number, row] = [None] * len(group.ops), readers[number].copy()
-                values, unread = running[number, row]
+                    running[number, row] = self._begin(group, slice(row, row + 1)), readers[number].copy()
+                program, unread = running[number, row]
                 op = group.ops[index]
-                self._step(group, None, slice(row, row + 1), index, op, values)
+                self._step(program, index, op)
                 unread.subtract(op.sources)
                 for value in (index, *op.sources):
                     if not unread[value]:
-                        values[value] = None
+                        program.values[value] = None
                 unread[-1] += 1
                 if unread[-1] == len(group.ops):
                     del running[number, row]
                 if done % 4096 == 0:
                     progress(done, total)
 
-    def _step(
-        self, group: Group, plan: _Plan | None, rows: slice, index: int, op: Op, values: Values
-    ) -> None:
+    def _step(self, running: _Running, index: int, op: Op) -> None:
         if op.is_sync:  # Phase 1 has already turned it into the order of the log
             return
+        group, rows, values = running.group, running.rows, running.values
+        FLOAT_FLAG.raised = False
         operands = []
         for operand in op.operands:
             held = values[operand.source] if operand.constant is None else pick(operand.constant, rows)
@@ -160,9 +182,8 @@ class LaunchReplay:
         if op.steered is not None and value is not None:
             self._compare_steering(group, rows, op, value)
         values[index] = value
-        if plan is not None:
-            for dead in plan.dying[index]:
-                values[dead] = None
+        for watch in running.watches:
+            watch(index, op, operands, value, FLOAT_FLAG.raised)
 
     def _transfer(self, op: Op, rows: slice, operands: list[Array]) -> Array | None:
         assert op.access is not None

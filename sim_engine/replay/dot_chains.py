@@ -4,28 +4,30 @@ The result differs from the separate dots only in the rounding of a float32 sum.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from ..access import Access, Mask
 from ..program import Op, Operand
-from ..tensors import Buffer
 
 _TRANSPOSED = (("permute", (1, 0)),)
 # Elements in the joined operands of one program; longer chains are cut, to bound memory.
 _MOST_ELEMENTS = 1 << 22
 
 
-def join_dot_chains(ops: list[Op], written: Collection[Buffer]) -> list[Op | None]:
-    """The same ops at the same indices, with None for each one that a longer dot or load took over."""
+def join_dot_chains(ops: list[Op], must_stay: Callable[[Op], bool]) -> list[Op | None]:
+    """The same ops at the same indices, with None for each one that a longer dot or load took over.
+
+    A load that `must_stay` is neither moved nor joined.
+    """
     uses = Counter(source for op in ops for source in op.sources)
     chains: dict[int, list[int]] = {}  # by their last dot
     for index, op in enumerate(ops):
         if op.name != "dot" or op.dtype.is_narrow_float or len(op.shape) != 2:
             continue
-        if not all(_is_private_load(ops, operand, uses, written) for operand in op.operands[:2]):
+        if not all(_is_private_load(ops, operand, uses, must_stay) for operand in op.operands[:2]):
             continue
         previous = op.operands[2].source if len(op.operands) > 2 and not op.operands[2].views else -1
         chain = chains.get(previous, [])
@@ -43,7 +45,7 @@ def join_dot_chains(ops: list[Op], written: Collection[Buffer]) -> list[Op | Non
 
 
 def _is_private_load(
-    ops: list[Op], operand: Operand, uses: Counter[int], written: Collection[Buffer]
+    ops: list[Op], operand: Operand, uses: Counter[int], must_stay: Callable[[Op], bool]
 ) -> bool:
     if operand.source < 0 or uses[operand.source] != 1 or operand.views not in ((), _TRANSPOSED):
         return False
@@ -51,7 +53,7 @@ def _is_private_load(
     if load.name != "load" or load.steered is not None or load.access is None or load.access.escapes:
         return False
     zero_filled = all(other.constant is not None and not other.constant.any() for other in load.operands)
-    return zero_filled and load.access.tensor.buffer not in written
+    return zero_filled and not must_stay(load)
 
 
 def _depth_axis(dot: Op, side: int) -> int:

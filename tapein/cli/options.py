@@ -19,6 +19,9 @@ Parameters = Annotated[
 ]
 VerifyData = Annotated[bool, typer.Option("--verify-data", help="Compute the values too, and check them.")]
 NoSanitize = Annotated[bool, typer.Option("--no-sanitize", help="Do not look for faults in the kernels.")]
+FailOn = Annotated[
+    list[str] | None, typer.Option("--fail-on", metavar="KIND", help="Make a kind of warning fail the run.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of text.")]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Seed of the random inputs.")]
 Precision = Annotated[

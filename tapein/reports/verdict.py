@@ -45,6 +45,9 @@ def format_verdict(result: "BenchResult") -> str:
     else:
         headline = f"{title}: nothing was launched"
     rows += decision_rows(about)
+    if result.waived:
+        kinds = ", ".join(sorted({finding.kind for finding in result.waived}))
+        rows.append(("waived", f"{plural(len(result.waived), 'finding')} ({kinds}); --json lists them"))
     if about.get("assumed"):
         rows.append(
             ("assumed", f"values of {', '.join(about['assumed'])} were given for timing, not computed")

@@ -23,7 +23,7 @@ from .result import BenchResult
 
 ENTRY_POINT_GROUP = "tapein.benches"
 """An entry point names a bench, or a module or package of them."""
-_DEVICE_OPTIONS = ("precision", "rules", "tune", "seed", "sanitize", "threads", "keep_inputs")
+_DEVICE_OPTIONS = ("precision", "rules", "tune", "seed", "sanitize", "threads", "keep_inputs", "fail_on")
 
 
 class Bench:
@@ -93,7 +93,7 @@ def run(
     """Run a bench, given as itself, by name, or as "FILE.py[:NAME]", on a fresh device.
 
     Keywords are the bench's parameters, or else the device's options: `precision`, `rules`, `tune`,
-    `seed`, `sanitize`, `threads` and `keep_inputs`. A bench that has a parameter of the same name gets it.
+    `seed`, `sanitize`, `fail_on`, `threads` and `keep_inputs`. A bench that has a parameter of the same name gets it.
     To give both, or a parameter named like one of this function's, put the bench's in `parameters`.
     """
     found = (

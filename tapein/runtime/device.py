@@ -33,6 +33,7 @@ from .choosing import Chooser, Config
 from .host_arrays import HostArrays, is_host_array
 from .placement import Placement, tcm
 from .result import BenchResult, make_result
+from .review import Review
 from .seeded import Uniform, default_range
 from .tensor import Tensor
 from .tentative import Output, Tentative
@@ -51,6 +52,7 @@ class Device:
     not even for host arrays. `sanitize` looks for faults in the kernels. `keep_inputs` keeps every host
     array's values in the log, however large, so that it can be saved and replayed. `precision` is a
     precision plan, `rules` overrides rule tables, and `tune` makes `choose` search by simulated time.
+    `fail_on` names kinds of warning that fail the run.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Device:
         precision: PlanLike | None = None,
         rules: RulesLike | None = None,
         tune: bool = False,
+        fail_on: Iterable[str] | str = (),
     ) -> None:
         if verify_data and timing_only:
             raise InputError("verify_data and timing_only contradict each other. Give one of them.")
@@ -80,6 +83,7 @@ class Device:
             seed,
         )
         self.engine = Engine(ChipMachine(self.chip), threads)
+        self.review = Review(self.engine, sanitize, fail_on)
         self.about = self.engine.op_log.about
         self.about |= {
             "chip": self.chip.model_dump(mode="json"),
@@ -228,10 +232,12 @@ class Device:
         check_tolerances(rtol, atol)
         stated = None if precision is None else as_dtype(precision)
         view = self._view_of(tensor, "dev.expect")
-        if not self.verify_data or self.tentative.in_trial:
+        if self.tentative.in_trial:
             return
 
         def compare() -> None:
+            if not self.verify_data:  # the sanitizer can still tell whether all of it was written
+                return self.engine.expect(Expectation(view, None))
             values = np.array(_as_numpy(golden() if callable(golden) else golden))
             if values.shape != view.shape and (values.ndim or view.size == 0):
                 if values.size != 1 or view.size != 1:
@@ -264,7 +270,7 @@ class Device:
             "unused_rules": self.rules.unused_files(),
             "tuning": list(self._chooser.tuned.values()) if self.tune else None,
         }
-        return make_result(self.engine, self.sanitize)
+        return make_result(self.review)
 
     def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output]) -> Output:
         """Return `launch(config)` for the first candidate that fits the chip or, when tuning, the fastest.

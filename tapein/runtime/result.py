@@ -1,23 +1,25 @@
 """What a run found. Everything here is read from the op log and its replay."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from hw_models.chip import Chip
 from hw_models.machine import ChipMachine
-from sim_engine.bounds import find_out_of_bounds
 from sim_engine.engine import Engine
 from sim_engine.errors import InputError
 from sim_engine.files import StrPath
 from sim_engine.findings import Finding
-from sim_engine.op_log import Expectation, Launch, OpLog
+from sim_engine.op_log import Launch, OpLog
 from sim_engine.statistics import Statistics, combine, launch_statistics
-from sim_engine.units import PS_PER_NS, format_bytes
+from sim_engine.units import PS_PER_NS
 from sim_engine.verification import Check
 
+from .review import Review
 from .unused import find_unused_files
+from .waivers import known_kinds
 
 SCHEMA_VERSION = 1
 
@@ -72,6 +74,7 @@ class BenchResult:
     launches: list[LaunchResult]
     checks: list[Check]  # one for each `dev.expect`, when data was verified
     findings: list[Finding]
+    waived: list[Finding]
     about: dict[str, Any]  # the chip, the bench, its parameters and what was assumed
     host: dict[str, float] = field(default_factory=dict)
 
@@ -117,6 +120,7 @@ class BenchResult:
             "verified": self.verified,
             **_figures(self.statistics),
             "findings": [asdict(finding) for finding in self.findings],
+            "waived": [asdict(finding) for finding in self.waived],
             "checks": [_strict_json(asdict(check)) for check in self.checks],
             "launches": [launch.to_dict() for launch in self.launches],
             **{"bench": None, "parameters": {}, "assumed": [], "ignored_options": []},
@@ -142,58 +146,29 @@ def _strict_json(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def make_result(engine: Engine, sanitize: bool) -> BenchResult:
-    launches = engine.op_log.launches
-    findings = list(engine.executor.findings)
-    for launch in launches:
-        findings += find_out_of_bounds(launch.kernel) if sanitize else ()
-        findings += _spills(launch)
-    findings += find_unused_files(engine.op_log.about)
-    if not launches:
-        message = (
-            "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
-        )
-        findings.append(Finding("no_launch", "error", "", 0, message))
-    first_of_each = {
-        (x.kind, x.file, x.line, x.message.count("'") and x.message.split("'")[1]): x
-        for x in reversed(findings)
-    }
-    host = {"phase1_s": engine.phase1_s, "phase2_s": engine.phase2_s}
+def make_result(review: Review) -> BenchResult:
+    engine = review.engine
+    findings, waived = review.findings(list(find_unused_files(engine.op_log.about)))
     return BenchResult(
         engine,
-        [LaunchResult(launch) for launch in launches],
+        [LaunchResult(launch) for launch in engine.op_log.launches],
         list(engine.executor.checks),
-        sorted(
-            first_of_each.values(), key=lambda x: (x.severity != "error", x.file, x.line, x.kind, x.message)
-        ),
+        findings,
+        waived,
         dict(engine.op_log.about),
-        host,
+        {"phase1_s": engine.phase1_s, "phase2_s": engine.phase2_s},
     )
 
 
-def _spills(launch: Launch) -> list[Finding]:
-    for group, timing in zip(launch.kernel.groups, launch.timing.groups):
-        if spilled := timing.placement.spilled_bytes:
-            largest = max(
-                (op for op, held in zip(group.ops, timing.placement.in_registers) if held),
-                key=lambda op: op.nbytes,
-            )
-            message = (
-                f"kernel '{launch.kernel.name}' overflows the register file by {format_bytes(spilled)}, which costs time. "
-                f"Its largest value is {largest.label or largest.name}, of {format_bytes(largest.nbytes)}. Use smaller blocks."
-            )
-            return [Finding("register_spill", "warning", largest.site.file, largest.site.line, message)]
-    return []
-
-
-def replay(path: StrPath, sanitize: bool = True) -> BenchResult:
+def replay(path: StrPath, sanitize: bool = True, fail_on: Sequence[str] = ()) -> BenchResult:
     """Verify again from a saved log alone. Its times are the saved ones."""
-    log = OpLog.load(path)
+    log, fail_on = OpLog.load(path), sorted(known_kinds(fail_on, "--fail-on"))
     try:
         engine = Engine(ChipMachine(Chip.model_validate(log.about["chip"])), op_log=log)
-        if any(isinstance(entry, Expectation) for entry in log.entries):
+        review = Review(engine, sanitize, fail_on)
+        if log.has_goldens:
             engine.replay()
-        result = make_result(engine, sanitize)
+        result = make_result(review)
         result.to_dict()
     except (LookupError, ValueError, TypeError, AttributeError, AssertionError, MemoryError) as error:
         raise InputError(

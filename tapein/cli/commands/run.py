@@ -19,6 +19,7 @@ def run_bench(
     parameters: options.Parameters = None,
     verify_data: options.VerifyData = False,
     no_sanitize: options.NoSanitize = False,
+    fail_on: options.FailOn = None,
     seed: options.Seed = 0,
     precision: options.Precision = None,
     rules: options.Rules = None,
@@ -45,6 +46,7 @@ def run_bench(
             verify_data=verify_data or save_log is not None,
             overrides=options.parse_pairs(overrides, "--set"),
             sanitize=not no_sanitize,
+            fail_on=fail_on or (),
             seed=seed,
             precision=precision,
             rules=rules,
@@ -59,13 +61,14 @@ def run_bench(
 def replay_log(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A log from 'tapein run --save-log'.")],
     no_sanitize: options.NoSanitize = False,
+    fail_on: options.FailOn = None,
     as_json: options.Json = False,
 ) -> None:
     """Verify again, from a saved op log alone."""
     from ...runtime.result import replay
 
     with working(as_json):
-        result = replay(file, sanitize=not no_sanitize)
+        result = replay(file, not no_sanitize, fail_on or ())
     finish(result, as_json)
 
 

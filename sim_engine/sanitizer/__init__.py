@@ -1,0 +1,1 @@
+"""Analyses of the log that find faults in kernels, whatever their timing happened to be."""

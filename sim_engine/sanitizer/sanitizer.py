@@ -1,0 +1,66 @@
+"""All the checks together, over a log that may still be growing."""
+
+from ..findings import Finding
+from ..op_log import Launch, OpLog
+from ..program import TracedKernel
+from .bounds import find_out_of_bounds
+from .initialization import InitializationCheck
+from .races import RaceSearch
+from .values import ValueChecks
+
+ERRORS = ("out_of_bounds", "index_overflow", "race", "uninitialized_read", "unwritten_output")
+WARNINGS = ("undefined_lane", "non_finite", "unchecked")
+
+
+class Sanitizer:
+    """Give `watcher_for` to the `DataExecutor` to get the checks that need values too."""
+
+    def __init__(self, log: OpLog) -> None:
+        self.log = log
+        self._position = 0
+        self._initialization = InitializationCheck()
+        self._findings: list[Finding] = []
+        self._searches: dict[int, tuple[Launch, RaceSearch, ValueChecks | None]] = {}
+
+    def watcher_for(self, launch: Launch) -> ValueChecks:
+        search = RaceSearch(launch)
+        checks = ValueChecks(launch, search.races.values())
+        self._searches[id(launch)] = launch, search, checks
+        return checks
+
+    def findings(self) -> list[Finding]:
+        """Of the log so far, unmerged."""
+        for entry in self.log.entries[self._position :]:
+            self._initialization.see(entry)
+            if isinstance(entry, Launch):
+                self._findings += self._of_launch(entry)
+        self._position = len(self.log.entries)
+        return [*self._findings, *self._initialization.findings]
+
+    def _of_launch(self, launch: Launch) -> list[Finding]:
+        _, search, checks = self._searches.pop(id(launch), None) or (launch, RaceSearch(launch), None)
+        races = [
+            race.finding(checks and sites not in checks.disagreeing) for sites, race in search.races.items()
+        ]
+        watched = checks.findings if checks else []
+        return [
+            *find_out_of_bounds(launch.kernel),
+            *_overflows(launch.kernel),
+            *races,
+            *search.unchecked,
+            *watched,
+        ]
+
+
+def _overflows(kernel: TracedKernel) -> list[Finding]:
+    found = {}
+    for op in (op for group in kernel.groups for op in group.ops):
+        if op.overflow and op.access and op.overflow not in found:
+            message = (
+                f"this integer arithmetic wraps around, and the result reaches an address in '{op.access.tensor.name}' "
+                f"at line {op.site.line}. Widen it first, as with tl.program_id(0).to(tl.int64)."
+            )
+            found[op.overflow] = Finding(
+                "index_overflow", "error", op.overflow.file, op.overflow.line, message
+            )
+    return list(found.values())

@@ -1,0 +1,74 @@
+"""Gathering a run's findings, and applying waivers and `--fail-on` to them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sim_engine.engine import Engine
+from sim_engine.findings import Finding, merge_findings
+from sim_engine.op_log import Launch
+from sim_engine.sanitizer.sanitizer import Sanitizer
+from sim_engine.units import format_bytes
+
+from .waivers import known_kinds, project_waivers, reason_to_waive
+
+
+class Review:
+    def __init__(self, engine: Engine, sanitize: bool = True, fail_on: Iterable[str] | str = ()) -> None:
+        """Make it before the first replay, which the sanitizer must watch."""
+        self.engine, self.fail_on = engine, known_kinds(fail_on, "--fail-on")
+        self.sanitizer = Sanitizer(engine.op_log) if sanitize else None
+        if self.sanitizer:
+            engine.executor.watchers.append(self.sanitizer.watcher_for)
+
+    def findings(self, others: Iterable[Finding] = ()) -> tuple[list[Finding], list[Finding]]:
+        """Those that stand, and those that are waived."""
+        found = [
+            *self.engine.executor.findings,
+            *(self.sanitizer.findings() if self.sanitizer else ()),
+            *others,
+        ]
+        launches = self.engine.op_log.launches
+        found += [finding for launch in launches for finding in _spills(launch)]
+        if not launches:
+            message = (
+                "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
+            )
+            found = [*others, Finding("no_launch", "error", "", 0, message)]
+        judged = self._with_waivers(found)
+        promoted = (
+            replace(x, severity="error") if x.kind in self.fail_on else x for x in judged if not x.waived
+        )
+        return merge_findings(promoted), merge_findings(x for x in judged if x.waived)
+
+    def _with_waivers(self, findings: list[Finding]) -> list[Finding]:
+        """The log remembers the reasons, so that a replay needs no source."""
+        if not findings:
+            return []
+        about, waivers = self.engine.op_log.about, project_waivers()
+        reasons: dict[str, str] = dict(about.get("waivers", {}))
+        judged = []
+        for finding in findings:
+            key = f"{finding.kind} {finding.file}:{finding.line} {finding.other_file}:{finding.other_line}".removesuffix(
+                " :0"
+            )
+            if key not in reasons:
+                reasons[key] = reason_to_waive(finding, waivers)
+            judged.append(replace(finding, waived=reasons[key]))
+        if any(reasons.values()):
+            about["waivers"] = {key: reason for key, reason in reasons.items() if reason}
+        return judged
+
+
+def _spills(launch: Launch) -> list[Finding]:
+    for group, timing in zip(launch.kernel.groups, launch.timing.groups):
+        if spilled := timing.placement.spilled_bytes:
+            largest = max(
+                (op for op, held in zip(group.ops, timing.placement.in_registers) if held),
+                key=lambda op: op.nbytes,
+            )
+            message = (
+                f"kernel '{launch.kernel.name}' overflows the register file by {format_bytes(spilled)}, which costs time. "
+                f"Its largest value is {largest.label or largest.name}, of {format_bytes(largest.nbytes)}. Use smaller blocks."
+            )
+            return [Finding("register_spill", "warning", largest.site.file, largest.site.line, message)]
+    return []
