@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapein import Chip, InputError
+from tapein import Chip, DoesNotFitError, InputError
 from tapein.estimates import Costs
 
 from .gemm_estimate import Pipeline
-from .gemm_product import Blocks, Product, ceil_div
+from .gemm_product import MOST_BLOCK_ELEMENTS, Blocks, Product, ceil_div
 from .tiling import powers_of_2, working_bytes
 
 _MOST_SIDE, _MOST_DEPTH = 2048, 4096
@@ -103,6 +103,12 @@ def _fitting_blocks(chip: Chip, product: Product, wishes: Wishes) -> Blocks:
     limits = (product.m, _MOST_SIDE), (product.n, _MOST_SIDE), (product.k, _MOST_DEPTH, product.b.packing)
     sides = [[given] if given else powers_of_2(*limit) for given, limit in zip(wishes, limits)]
     every = Blocks(chip, product, *(column.ravel() for column in np.meshgrid(*sides, indexing="ij")))
+    if not every.are_legal()[0]:
+        tcm_bytes, register_bytes = every.room(1)
+        raise DoesNotFitError(
+            f"blocks of {every.m[0]}x{every.n[0]}x{every.k[0]} need {(tcm_bytes + register_bytes)[0] // 1024:,} KiB, "
+            f"and a block holds at most {MOST_BLOCK_ELEMENTS:,} elements. Use smaller blocks."
+        )
     kept = (every.fullness(wishes.num_stages or 1) <= 1) & every.are_legal()
     kept[0] = True
     return every.take(kept)

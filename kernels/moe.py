@@ -157,8 +157,7 @@ def run_experts(
         )
     out = output_tensor("moe", out, x, x.shape, step.output, name or "y")
     epilogue = Epilogue(out, residual=residual).checked("moe")
-    # Products of 8-bit values would overflow 8 bits, so the hidden layer is held like the output.
-    hidden = dev.empty((top_k * tokens, width), step.input if x.itemsize > 1 else step.output, "hidden")
+    hidden = dev.empty((top_k * tokens, width), hidden_dtype(step), "hidden")
     results = dev.empty((top_k * tokens, dim), step.accumulator, "results")
     _multiply_by_expert(x, up, gate, hidden, routing, step, activation)
     _multiply_by_expert(hidden, down, None, results, routing, step, None)
@@ -166,6 +165,11 @@ def run_experts(
     dev.free(hidden)
     dev.free(results)
     return out
+
+
+def hidden_dtype(step: Any) -> str:
+    """That of the input, except that products of 8-bit values would overflow 8 bits."""
+    return str(step.input if as_dtype(step.input).itemsize > 1 else step.output)
 
 
 def _multiply_by_expert(

@@ -11,7 +11,7 @@ from tapein import Device, DTypeName, InputError, Size, Tensor
 
 from .. import conv
 from ..gemm import WIDENED
-from .products import epilogue_golden, expect_sums
+from .products import epilogue_golden, expect_sums, multiplied
 
 
 @tapein.bench
@@ -70,7 +70,7 @@ def conv2d(
     )
 
     def golden() -> np.ndarray:
-        sums = conv2d_golden(x.numpy(), weight.numpy(), stride, pads, dilation)
+        sums = conv2d_golden(multiplied(dev, x), multiplied(dev, weight), stride, pads, dilation)
         return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, skip, y)
 
     expect_sums(dev, y, golden, weight.size // out_channels, x, weight)
@@ -101,7 +101,7 @@ def grouped_pointwise_conv2d(
     y = conv.grouped_pointwise_conv2d(x, weight, offsets, groups=groups, activation=activation)
 
     def golden() -> np.ndarray:
-        sums = conv2d_golden(x.numpy(), weight.numpy()[:, :, None, None], 1, (0, 0), 1)
+        sums = conv2d_golden(multiplied(dev, x), multiplied(dev, weight)[:, :, None, None], 1, (0, 0), 1)
         return epilogue_golden(sums, None if offsets is None else offsets[:, None, None], activation, None, y)
 
     expect_sums(dev, y, golden, weight.shape[1], x, weight)
@@ -112,12 +112,11 @@ def conv2d_golden(
 ) -> np.ndarray:
     """Every window of the padded image, times the filters of its group."""
     (images, channels, _, _), (filters, share, rows, cols) = x.shape, weight.shape
-    wide = x.dtype if x.dtype.kind == "f" else np.float64
-    padded = np.pad(x.astype(wide), [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
+    padded = np.pad(x, [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
     reach = dilation * (rows - 1) + 1, dilation * (cols - 1) + 1
     windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::stride, ::stride, ::dilation, ::dilation]
     size, groups = windows.shape[2:4], channels // share
-    matrices = weight.astype(wide).reshape(groups, filters // groups, -1)
+    matrices = weight.reshape(groups, filters // groups, -1)
     sums = [
         matrices @ image.transpose(0, 3, 4, 1, 2).reshape(groups, share * rows * cols, -1)
         for image in windows

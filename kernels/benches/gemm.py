@@ -1,15 +1,24 @@
 """The `gemm` bench."""
 
-from typing import Literal
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator
 
 import tapein
 from tapein import Device, DTypeName, Size, Tensor, cdiv
 
 from ..gemm import WIDENED, Int4Weights
 from ..gemm import gemm as launch
-from .products import epilogue_golden, expect_sums
+from .products import epilogue_golden, expect_sums, latest_step, multiplied, rounded
+
+
+def _weight_name(spelling: str) -> str:
+    return "i4" if spelling.lower() in ("i4", "int4") else tapein.as_dtype(spelling).name
+
+
+WeightName = Annotated[str, AfterValidator(_weight_name)]
+"""A dtype, or i4 for 4-bit weights."""
 
 
 @tapein.bench
@@ -30,7 +39,7 @@ def gemm(
     bias: bool = False,
     activation: str | None = None,
     residual: bool = False,
-    weight_dtype: Literal["i4", "int4"] | DTypeName | None = None,
+    weight_dtype: WeightName | None = None,
     group_size: Size | None = None,
     out_dtype: DTypeName | None = None,
 ) -> None:
@@ -43,7 +52,7 @@ def gemm(
     stack = (batch,) if batch else ()
     a = _matrix(dev, (*stack, m, k), dtype, transpose_a, "a")
     b: Tensor | Int4Weights
-    if weight_dtype in ("i4", "int4"):
+    if weight_dtype == "i4":
         b = _int4_weights(dev, k, n, group_size or 128, transpose_b, dtype)
     else:
         b = _matrix(dev, (*stack, k, n), weight_dtype or dtype, transpose_b, "b")
@@ -68,18 +77,19 @@ def gemm(
     )
 
     def golden() -> np.ndarray:
-        right = int4_values(b) if isinstance(b, Int4Weights) else b.numpy()
-        # Doubles hold sums of byte products exactly, and BLAS is far quicker than NumPy's integer loops.
-        total = (a.numpy().astype(np.float64) if dtype == "i8" else a.numpy()) @ right
+        right = int4_values(b, latest_step(dev).math) if isinstance(b, Int4Weights) else b
+        total = multiplied(dev, a) @ multiplied(dev, right)
         return epilogue_golden(total if scale is None else total * scale.numpy(), row, activation, skip, c)
 
     expect_sums(dev, c, golden, k, a, b.scales if isinstance(b, Int4Weights) else b, scale)
 
 
-def int4_values(weights: Int4Weights) -> np.ndarray:
+def int4_values(weights: Int4Weights, math_dtype: str) -> np.ndarray:
     high, low = np.divmod(weights.packed.numpy(), 16)
     levels = np.stack([low, high], axis=1).reshape(-1, weights.shape[1])[: weights.k].astype(np.float32) - 8
-    values: np.ndarray = levels * weights.scales.numpy()[np.arange(weights.k) // weights.group_size]
+    values: np.ndarray = (
+        levels * rounded(weights.scales.numpy(), math_dtype)[np.arange(weights.k) // weights.group_size]
+    )
     return values
 
 

@@ -8,9 +8,9 @@ import tapein
 from tapein import Device, FloatName, Size
 
 from ..gemm import resolve_step
-from ..moe import route, run_experts
+from ..moe import hidden_dtype, route, run_experts
 from .goldens import activation_golden, softmax_golden
-from .products import expect_sums
+from .products import expect_sums, multiplied, rounded
 
 
 @tapein.bench
@@ -36,8 +36,8 @@ def moe(
     gate, up = (weights((experts, dim, hidden), name) for name in ("gate", "up"))
     down = weights((experts, hidden, dim), "down")
     # Routing on the host is cheap, so a run that only keeps time follows the true choices too.
-    logits = x.numpy() @ router.numpy()
     step = resolve_step("moe", x, None, None, None)
+    logits = multiplied(dev, x) @ multiplied(dev, router)
     routing = route(x, router, top_k, step, renormalize, top_experts(logits, top_k))
     y = run_experts(x, routing, gate, up, down, step, activation)
     if not dev.verify_data:
@@ -46,36 +46,21 @@ def moe(
     expect_sums(dev, routing.logits, lambda: logits, dim, x, router)
     choices = top_experts(routing.logits.numpy(), top_k)
     dev.expect(routing.choices, choices.T)
-    matrices = gate.numpy(), up.numpy(), down.numpy()
-    expect_sums(
-        dev,
-        y,
-        lambda: moe_golden(x.numpy(), logits, choices, *matrices, activation, renormalize),
-        dim + hidden,
-        down,
-    )
+
+    def golden() -> np.ndarray:
+        shares = np.take_along_axis(softmax_golden(logits), choices, axis=1)
+        shares = shares / shares.sum(axis=1, keepdims=True) if renormalize else shares
+        rows, total = multiplied(dev, x), np.zeros(x.shape)
+        for expert in np.unique(choices):
+            token, rank = np.nonzero(choices == expert)
+            gates, ups, downs = (multiplied(dev, weight[expert]) for weight in (gate, up, down))
+            inner = activation_golden(rows[token] @ gates, activation) * (rows[token] @ ups)
+            inner = multiplied(dev, rounded(inner.astype(np.float32), hidden_dtype(step)))
+            total[token] += shares[token, rank, None] * (inner @ downs)
+        return total
+
+    expect_sums(dev, y, golden, dim + hidden, down)
 
 
 def top_experts(logits: np.ndarray, top_k: int) -> np.ndarray:
     return np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-
-
-def moe_golden(
-    x: np.ndarray,
-    logits: np.ndarray,
-    choices: np.ndarray,
-    gate: np.ndarray,
-    up: np.ndarray,
-    down: np.ndarray,
-    activation: str | None,
-    renormalize: bool,
-) -> np.ndarray:
-    shares = np.take_along_axis(softmax_golden(logits), choices, axis=1)
-    if renormalize:
-        shares = shares / shares.sum(axis=1, keepdims=True)
-    y = np.zeros(x.shape)
-    for expert in range(len(gate)):
-        token, rank = np.nonzero(choices == expert)
-        hidden = activation_golden(x[token] @ gate[expert], activation) * (x[token] @ up[expert])
-        y[token] += shares[token, rank, None] * (hidden.astype(x.dtype) @ down[expert])
-    return y

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,31 @@ from tapein import Device, Tensor, as_dtype
 from .goldens import activation_golden
 
 _FEW_ELEMENTS = 64
+
+
+def latest_step(dev: Device) -> Any:
+    return list(dev.precision.steps)[-1]
+
+
+def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    element = as_dtype(dtype)
+    return values.astype(element.numpy).astype(np.float32) if element.is_narrow_float else values
+
+
+def multiplied(dev: Device, operand: Tensor | np.ndarray) -> np.ndarray:
+    """An operand's values as the latest step multiplies them: in its math dtype, which may be tf32.
+
+    A tolerance cannot stand in for this, since an activation such as tanh hides how large the sums were.
+    """
+    math_dtype = latest_step(dev).math
+    values = operand.numpy() if isinstance(operand, Tensor) else operand
+    if math_dtype == "f32" and dev.chip.matrix.tf32:
+        return (values.astype(np.float32).view(np.int32) & (-1 << 13)).view(np.float32)
+    if math_dtype == "i8":  # doubles hold these sums exactly, and BLAS is far quicker than integer loops
+        return values.astype(np.float64)
+    return (
+        values if isinstance(operand, Tensor) and operand.dtype == math_dtype else rounded(values, math_dtype)
+    )
 
 
 def epilogue_golden(
@@ -31,21 +57,21 @@ def expect_sums(
     """
     if not dev.verify_data:
         return
-    step, values = list(dev.precision.steps)[-1], golden()
+    step, values = latest_step(dev), golden()
     operands = [tensor for tensor in factors if tensor is not None]
     has_fp8 = any(tensor.dtype.startswith("f8") for tensor in operands)
     rounds_often = as_dtype(step.accumulator).is_narrow_float
     if not (as_dtype(out.dtype).is_float and (has_fp8 or rounds_often or values.size < _FEW_ELEMENTS)):
         dev.expect(out, values, precision=step.coarsest)
         return
-    rounded = {step.accumulator, step.output} | (
-        {step.input, step.math} - {step.input if step.input.startswith("f8") else None}
+    stages = step.input, step.math, step.accumulator
+    epsilon = max(
+        as_dtype(name).epsilon for name in (step.output, *(x for x in stages if not x.startswith("f8")))
     )
-    epsilon = max(as_dtype(name).epsilon for name in rounded)
     if step.math == "f32" and dev.chip.matrix.tf32:
-        epsilon = max(epsilon, 2.0**-8)
+        epsilon = max(epsilon, 2.0**-10)
     size = _root_mean_square(values)
-    if values.size < _FEW_ELEMENTS:
+    if rounds_often or values.size < _FEW_ELEMENTS:
         size = max(
             size, math.sqrt(length) * math.prod(_root_mean_square(tensor.numpy()) for tensor in operands)
         )

@@ -95,9 +95,9 @@ def test_empty_products():
 
 def test_offsets_past_32_bits():
     dev = tapein.Device()
-    wide = dev.empty((3, 2**31), "i8")
-    gemm(wide[:, :64], dev.empty((64, 8), "i8"), out=dev.empty((3, 2**31), "i32")[:, :8])
-    gemm(dev.empty((4, 3), "i8"), wide[:, :64], block_k=1)
+    wide = dev.random((3, 2**31), "i8")
+    gemm(wide[:, :64], dev.random((64, 8), "i8"), out=dev.empty((3, 2**31), "i32")[:, :8])
+    gemm(dev.random((4, 3), "i8"), wide[:, :64], block_k=1)
     assert not dev.result().findings
 
 
@@ -129,6 +129,11 @@ def test_narrow_weights_speed_up_a_skinny_product(weight_dtype):
         tapein.run("gemm", "h100", m=1, n=4096, k=8192, weight_dtype=x) for x in (None, weight_dtype)
     )
     assert narrow.time_ns < 0.7 * wide.time_ns
+
+
+@pytest.mark.parametrize("options", [{"dtype": "f32", "chip": "h100"}, {"weight_dtype": "i4"}])
+def test_long_sums_verify_through_an_activation_that_saturates(options):
+    assert tapein.run("gemm", verify_data=True, m=32, n=64, k=8192, activation="tanh", **options).verified
 
 
 def planned(**settings):

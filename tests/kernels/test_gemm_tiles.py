@@ -56,7 +56,12 @@ def test_given_settings_are_used_as_given():
 
 
 @pytest.mark.parametrize(
-    "given", [{"block_m": 512, "block_n": 512, "block_k": 64}, {"block_m": 512, "block_n": 512}]
+    "given",
+    [
+        {"block_m": 512, "block_n": 512, "block_k": 64},
+        {"block_m": 512, "block_n": 512},
+        {"block_m": 4096, "block_n": 4096},
+    ],
 )
 def test_given_blocks_that_do_not_fit_are_refused(given):
     with pytest.raises(tapein.DoesNotFitError):
