@@ -225,12 +225,12 @@ def _reset(tuner: Any, arguments: Arguments, **options: bool) -> None:
     if getattr(tuner, "user_defined_pre_hook", False):
         tuner.pre_hook(arguments, **options)
         return
-    for tensor in (arguments.get(name) for name in tuner.reset_to_zero):
+    for tensor in (arguments[name] for name in tuner.reset_to_zero if arguments.get(name) is not None):
         if isinstance(tensor, Tensor):
             tensor.write(0)
         elif hasattr(tensor, "zero_"):
             tensor.detach().zero_()
-        elif tensor is not None:
+        else:
             tensor[...] = 0
 
 

@@ -115,8 +115,13 @@ class HostArrays:
         self._by_buffer: dict[Buffer, _Mirror] = {}
         self._writes: list[HostWrite] = []
         self._kept_bytes = 0
-        self._bound: set[tuple[int, int]] = set()  # the spans that are up to date for this launch
+        self._bound: list[tuple[int, int]] = []  # the spans that are up to date for this launch
         self._torch_storages: list[tuple[int, int, Any]] | None = None
+
+    @property
+    def in_use(self) -> bool:
+        """Whether the present launch has any of the host's arrays, and so must end with `finish`."""
+        return bool(self._bound)
 
     def bind(self, arrays: Mapping[str, Any]) -> dict[str, TensorView]:
         """The device's view of each array, holding the host's present values."""
@@ -132,7 +137,7 @@ class HostArrays:
                 )
             mirror = self.mirrors[span]
             if span not in self._bound:
-                self._bound.add(span)
+                self._bound.append(span)
                 mirror.read_only = name
                 self._copy_in(mirror, array.version)
             if array.writable:
@@ -174,7 +179,7 @@ class HostArrays:
         finally:
             for write in self._writes:
                 write.source = None
-            self._writes, self._bound, self._torch_storages = [], set(), None
+            self._writes, self._bound, self._torch_storages = [], [], None
 
     def check_writable(self, written: Collection[Buffer]) -> None:
         for mirror in filter(None, map(self._by_buffer.get, written)):
@@ -188,7 +193,7 @@ class HostArrays:
 
         It may point into any live torch tensor, or into a NumPy array that has been an argument.
         """
-        if not self._bound:
+        if not self.in_use and any(0 <= host_address - x.address < x.nbytes for x in self._device_buffers()):
             return None
         span = next((span for span in self._bound if span[0] <= host_address < span[1]), None)
         if span is not None:
@@ -198,6 +203,9 @@ class HostArrays:
             return None
         buffer = self.bind({"pointee": array})["pointee"].buffer
         return buffer, self._by_buffer[buffer].start
+
+    def _device_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self.engine.buffers if buffer not in self._by_buffer]
 
     def _array_at(self, host_address: int) -> Any:
         for (start, stop), mirror in self.mirrors.items():

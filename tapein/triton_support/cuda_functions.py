@@ -9,9 +9,11 @@ from typing import Any, Self
 
 import torch
 
+from sim_engine.errors import InputError
+
 from ..runtime.device import current_device
-from . import audience, gpu
-from .cuda_tensors import CUDA
+from . import gpu
+from .cuda_tensors import CUDA, is_told
 from .patches import Patches
 
 _CUDA_VERSION = "12.8"
@@ -54,6 +56,12 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
     synchronize = wait_stream = wait_event = __exit__ = _nothing
 
 
+def _refuse_graphs(*args: Any, **kwargs: Any) -> None:
+    raise InputError(
+        "CUDA graphs are not supported. Launch the kernels directly, or time them with do_bench."
+    )
+
+
 def _used_bytes(device: Any = None) -> int:
     """Of the tensors that kernels have been given and that are still alive."""
     return sum(buffer.nbytes for buffer in gpu.open_device().engine.buffers)
@@ -92,20 +100,22 @@ class _VersionModule(ModuleType):
 
 
 def _is_told() -> bool:
-    """Whether the caller of a diverted function is in the audience."""
-    return audience.includes(sys._getframe(2))
+    """Whether the caller of a diverted function is told that there is a GPU."""
+    return is_told(sys._getframe(2))
 
 
 def take_over(patches: Patches) -> None:
     cuda, divert = torch.cuda, functools.partial(patches.divert, when=current_device.get)
     for name, answer in _ANSWERS.items():
         divert(cuda, name, answer)
+        divert(cuda.memory, name, answer)
+    divert(cuda.CUDAGraph, "__new__", _refuse_graphs)
     for name in ("range_push", "range_pop", "mark"):
         divert(cuda.nvtx, name, _nothing)
     divert(cuda.Event, "__new__", lambda *args, **kwargs: Event())
     divert(cuda.Stream, "__new__", lambda *args, **kwargs: Stream())
     for guard in (cuda.device, cuda.device_of):  # with a negative index they do nothing
-        divert(guard, "__init__", lambda self, device: vars(self).update(idx=-1, prev_idx=-1))
+        divert(guard, "__init__", lambda self, device: self.__dict__.update(idx=-1, prev_idx=-1))
     told: dict[str, Callable[..., Any]] = {"is_available": lambda: True, "device_count": lambda: 1}
     for name, answer in told.items():
         patches.divert(cuda, name, answer, _is_told)

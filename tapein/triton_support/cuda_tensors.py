@@ -22,6 +22,8 @@ from .patches import Patches
 CUDA = torch.device("cuda", 0)
 _CHIP = torch.device("cpu")  # torch gets this very object for a tensor on the chip, and may hand it back
 _ON_HOST = "_tapein_on_host"  # set on a storage
+_UNFILLED = frozenset(("empty", "empty_like", "new_empty", "empty_strided"))
+_MOST_CLEARED_BYTES = 64 << 20  # larger tensors stay untouched, and so take no host memory
 _Tensor = torch._C.TensorBase
 
 
@@ -77,8 +79,33 @@ class _Redirect(TorchFunctionMode):
         to_chip = names_cuda(device)
         if to_chip:
             kwargs["device"] = "cpu"
+        if _is_custom_op(func):
+            with redirected():  # its body is launch code, and torch switched the mode off to come here
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         result = func(*args, **kwargs)
+        if name in _UNFILLED:
+            _clear_placeholder(result)
         return _placed(result, [*args, *kwargs.values()], device) if audience.is_everyone() else result
+
+
+def _clear_placeholder(tensor: Any) -> None:
+    """Without Phase 2 no kernel fills it, and a script that reads a count from it should not get garbage."""
+    device = current_device.get()
+    if (
+        device
+        and device.timing_only
+        and tensor.layout == torch.strided
+        and tensor.nbytes <= _MOST_CLEARED_BYTES
+    ):
+        tensor.detach().zero_()
+
+
+def _is_custom_op(func: Any) -> bool:
+    return (
+        isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        and not str(func).startswith(("aten.", "prims.", "profiler."))
+        and hasattr(torch.overrides, "redispatch_function")
+    )
 
 
 def _placed(result: Any, arguments: list[Any], device: Any) -> Any:
@@ -159,14 +186,23 @@ def _is_on_chip(tensor: Any) -> bool:
     return current_device.get() is not None and _real(tensor, "is_cpu") and not _on_host(tensor)
 
 
+def is_told(caller: FrameType) -> bool:
+    """Where torch has switched the mode off, a request for CUDA would fail, so nobody is tempted to make one."""
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        and audience.includes(caller)
+        and any(isinstance(mode, _Redirect) for mode in torch.overrides._get_current_function_mode_stack())
+    )
+
+
 def _passes_for_cuda(tensor: Any, caller: FrameType) -> bool:
-    return audience.includes(caller) and _is_on_chip(tensor)
+    return is_told(caller) and _is_on_chip(tensor)
 
 
 def _device(tensor: Any) -> Any:
     if not _is_on_chip(tensor):
         return _real(tensor, "device")
-    return CUDA if audience.includes(sys._getframe(1)) else _CHIP
+    return CUDA if is_told(sys._getframe(1)) else _CHIP
 
 
 def _is_cuda(tensor: Any) -> bool:
@@ -221,5 +257,11 @@ def take_over(patches: Patches) -> None:
     divert(torch, "load", load_to_cpu)
     divert(torch, "set_default_device", set_default_device)
     divert(torch, "from_numpy", lambda array: _keep_on_host(from_numpy(array)))
+    patches.divert(
+        torch,
+        "get_default_device",
+        lambda: CUDA,
+        lambda: names_cuda(_default_device[-1]) and is_told(sys._getframe(2)),
+    )
     _default_device.append(None)
     patches.callback(_default_device.pop)

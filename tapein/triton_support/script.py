@@ -1,9 +1,11 @@
 """Running a whole script that was written for a GPU."""
 
+import importlib.util
 import os
 import runpy
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from sim_engine.errors import InputError, TapeinError
 
 from ..runtime.device import Device
 from ..runtime.result import BenchResult
-from . import audience, stand_in
+from . import audience, stand_in, stand_in_testing
 from .patches import Patches
 
 
@@ -57,12 +59,18 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
         raise InputError(f"{path} is not a file. Give the path of a Python script.")
     with Patches() as patches, audience.everyone():
         used_stand_in = stand_in.install_if_missing(patches)
+        if not all(map(importlib.util.find_spec, ("pandas", "matplotlib"))):  # Triton's report needs both
+            patches.set(
+                importlib.import_module("triton.testing"), "perf_report", stand_in_testing.perf_report
+            )
         patches.set(sys, "argv", [path, *arguments])
         patches.set(sys, "path", [str(Path(path).resolve().parent), *sys.path])
         patches.callback(os.chdir, os.getcwd())
-        patches.on_import("torch", lambda torch: _skip_compiling(patches, torch))
+        patches.on_import("torch", lambda torch: _adapt_torch(patches, torch))
         with device:
             status, failure = _run(path)
+    if failure and device.timing_only and device.engine.op_log.launches:
+        failure += "With --timing-only the kernels' outputs are placeholders. If the script needs them, leave it out.\n"
     result = device.result()
     # A script may have nothing to launch, as with its --help. That is said, but is no failure.
     findings = [
@@ -77,8 +85,21 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
     return ScriptRun(result, status, failure, device.timing_only, used_stand_in)
 
 
-def _skip_compiling(patches: Patches, torch: ModuleType) -> None:
-    """`torch.compile` would build CPU code for ops that are not timed anyway."""
+def _adapt_torch(patches: Patches, torch: ModuleType) -> None:
+    register, for_cuda = torch.library.Library.impl, set()
+
+    def register_for_cpu(library: Any, op: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        """torch dispatches on the real device, so a custom op's CUDA kernel must take the CPU's place."""
+        name = library.ns, str(op)
+        if dispatch_key == "CUDA" and library.ns not in ("aten", "prims"):
+            for_cuda.add(name)
+            with warnings.catch_warnings(action="ignore"):
+                register(library, op, fn, "CPU", **options | {"allow_override": True})
+        elif dispatch_key != "CPU" or name not in for_cuda:
+            register(library, op, fn, dispatch_key, **options)
+
+    patches.set(torch.library.Library, "impl", register_for_cpu)
+    # It would build CPU code for ops that are not timed anyway.
     patches.set(torch, "compile", lambda model=None, **options: (lambda fn: fn) if model is None else model)
 
 

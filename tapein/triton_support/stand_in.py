@@ -19,8 +19,8 @@ from . import gpu, stand_in_testing
 from .patches import Patches
 from .translation import our_module
 
-VERSION = "3.6.0"
-"""The newest release of Triton that has both block pointers and tensor descriptors, as the language does."""
+VERSION = "3.9.0"
+"""The release of Triton that the language follows."""
 _LANGUAGE_MODULES = (
     *("", ".core", ".standard", ".random", ".math", ".target_info", ".extra", ".extra.libdevice"),
     *(".extra.cuda", ".extra.cuda.libdevice", ".extra.hip", ".extra.hip.libdevice"),

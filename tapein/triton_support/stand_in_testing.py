@@ -6,10 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from ..reports.tables import format_table
-from .gpu import do_bench, do_bench_cudagraph
+from sim_engine.dtypes import F32, as_dtype
 
-__all__ = ["Benchmark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]
+from ..language.unsupported import refused
+from ..reports.tables import format_table
+from .gpu import do_bench, do_bench_cudagraph, open_device
+
+__all__ = [
+    "Benchmark",
+    "assert_close",
+    "do_bench",
+    "do_bench_cudagraph",
+    "get_dram_gbps",
+    "get_max_simd_tflops",
+    "get_max_tensorcore_tflops",
+    "nvsmi",
+    "perf_report",
+]
+
+nvsmi = refused("triton.testing.nvsmi", "There is no GPU to ask: use torch.cuda.get_device_properties.")
+
+
+def get_dram_gbps(device: Any = None) -> float:
+    return open_device().chip.hbm.bandwidth_gb_s
+
+
+def get_max_tensorcore_tflops(dtype: Any, clock_rate: Any = None, device: Any = None) -> float:
+    chip, element = open_device().chip, as_dtype(dtype)
+    return chip.matrix_flops_per_ns(element.itemsize, chip.matrix.tf32 and element is F32) / 1e3
+
+
+def get_max_simd_tflops(dtype: Any, clock_rate: Any = None, device: Any = None) -> float:
+    chip = open_device().chip
+    return 2 * chip.pe.count * chip.vector.lanes * chip.clock_ghz / 1e3
 
 
 @dataclass
@@ -58,7 +87,7 @@ class _Report:
 
 
 def perf_report(benchmarks: Benchmark | Sequence[Benchmark]) -> Callable[[Callable[..., Any]], _Report]:
-    return lambda fn: _Report(fn, [benchmarks] if isinstance(benchmarks, Benchmark) else benchmarks)
+    return lambda fn: _Report(fn, benchmarks if isinstance(benchmarks, Sequence) else [benchmarks])
 
 
 def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: str = "") -> None:

@@ -28,7 +28,7 @@ def translate_triton(value: Any) -> Any:
         return _aggregate(value)
     if isinstance(value, type | FunctionType):
         return _named(value.__module__, value.__name__) if _is_language(value.__module__) else value
-    kinds = _triton_classes(type(value))
+    kinds = _triton_classes(value.__class__)
     if not kinds:
         return value
     if kinds & {"JITFunction", "InterpretedFunction", "ConstexprFunction"}:
@@ -58,7 +58,10 @@ def our_module(name: str) -> Any:
         parts = parts[:2]
     elif parts not in (["math"], ["random"], ["target_info"]):
         parts = []
-    return functools.reduce(lambda module, part: getattr(module, part, None), parts, language)
+    found: Any = language
+    for part in parts:
+        found = getattr(found, part, None)
+    return found
 
 
 def _named(module: str, name: str, fallback: Any = None) -> Any:

@@ -113,6 +113,27 @@ def test_a_model_trains_with_autocast_and_checkpoints(script, tmp_path):
     passes(script(source))
 
 
+@pytest.mark.parametrize("devices", [None, "cuda"])
+def test_a_custom_op_may_launch_kernels(script, devices):
+    source = f"""
+        @torch.library.custom_op("tapein_tests::doubled_on_{devices}", mutates_args=(), device_types={devices!r})
+        def doubled(x: torch.Tensor) -> torch.Tensor:
+            assert x.is_cuda
+            out = torch.zeros(len(x), device=x.device) + x
+            double[(1,)](out, len(x))
+            return out
+
+        assert doubled(torch.ones(3).cuda()).tolist() == [2] * 3
+        """
+    assert len(json.loads(passes(script(source, "--json")))["launches"]) == 1
+
+
+def test_placeholders_are_zeros_and_are_blamed_for_a_failure(script):
+    source = "torch.full([99], 5); x = torch.empty(99, dtype=int, device='cuda'); double[(1,)](x, 9); 1 / x.sum().item()"
+    outcome = script(source, "--timing-only")
+    assert "ZeroDivisionError" in outcome.err and "With --timing-only" in outcome.err
+
+
 def test_timing_only_takes_the_same_time_and_says_so(script):
     source = "x = torch.ones(64).cuda(); double[(1,)](x, 64); print(x[0].item())"
     full, quick = script(source, "--json"), script(source, "--json", "--timing-only")
