@@ -75,7 +75,7 @@ def rope(
             operands,
             Arithmetic(3 + (x.itemsize < 4) + (out.itemsize < 4)),
             lambda grid, block: rope_kernel[grid](*operands, step.math, block),
-            temporaries=3,
+            temporaries=2,
             whole_last=True,
         )
     if (out.address, out.strides) != (x.address, x.strides):

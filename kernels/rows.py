@@ -32,7 +32,8 @@ _MOST_CHUNKS = 32  # of a row that is held whole
 _TRIPS = (1, 4, 16)  # tiles of rows for which one program may keep its weights
 _MOST_PLANS = 16
 _STATISTICS_BYTES = 32  # room for each row's running values
-_STATISTICS = Arithmetic(8, 1)  # ops on those, for each chunk
+# Ops on those for each chunk, with the steps across lanes that end a reduction.
+_HELD_STATISTICS, _RUNNING_STATISTICS = Arithmetic(8, 1), Arithmetic(18, 2)
 
 
 class RowPlan(NamedTuple):
@@ -117,7 +118,9 @@ class RowJob(NamedTuple):
         )
         held += width * (chunks + 1) * 4 * len(self.weights)
         plan = RowPlan("one_pass", (cdiv(tiles, trips), 1), block, trips, chunks)
-        return plan, Work(plan.grid[0], transfers, chunks * trips * self._cycles(block), held, trips)
+        return plan, Work(
+            plan.grid[0], transfers, chunks * trips * self._cycles(block, 1, _HELD_STATISTICS), held, trips
+        )
 
     def looped(self, block: Block, split: bool) -> tuple[RowPlan, Work]:
         chip, tiles, chunks = self.chip, tile_count(self.shape[:-1], block), cdiv(self.shape[-1], block[-1])
@@ -130,12 +133,13 @@ class RowJob(NamedTuple):
         transfers = [tile_transfer(chip, x, block, trips) for x in moved]
         staged = chip.pe.stages * sum(x.pointer.itemsize for x in (*self.inputs, *self.weights))
         held = math.prod(block[:-1]) * (block[-1] * (12 + staged) + _STATISTICS_BYTES)
-        return plan, Work(math.prod(plan.grid), transfers, trips * self._cycles(block), held, trips)
+        cycles = trips * self._cycles(block, 1.5 if self.outputs else 1, _RUNNING_STATISTICS)
+        return plan, Work(math.prod(plan.grid), transfers, cycles, held, trips)
 
-    def _cycles(self, block: Block) -> float:
+    def _cycles(self, block: Block, passes: float, statistics: Arithmetic) -> float:
         casts = sum(x.pointer.itemsize < 4 for x in (*self.inputs, *self.outputs))
-        each = Arithmetic(self.arithmetic.simple + casts, self.arithmetic.special)
-        return each.cycles(self.chip, math.prod(block)) + _STATISTICS.cycles(self.chip, math.prod(block[:-1]))
+        each = Arithmetic(passes * (self.arithmetic.simple + casts), passes * self.arithmetic.special)
+        return each.cycles(self.chip, math.prod(block)) + statistics.cycles(self.chip, math.prod(block[:-1]))
 
     def widths(self) -> list[int]:
         """The chunks worth trying for a row that is held whole, narrowest first."""
