@@ -3,10 +3,14 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from hw_models.chip import Chip
 from sim_engine.errors import InputError
 from sim_engine.tensors import IN_HBM, Place
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
 
 Homes = tuple[tuple[Place, ...], ...]
 
@@ -17,6 +21,24 @@ class Placement:
     shards, and each shard has a copy in every one of its places."""
 
     shards: Homes
+
+    @classmethod
+    def of(cls, tensor: "Tensor") -> "Placement":
+        """Where the rows of a tensor or a view lie: a shard for each row. A row must not span shards."""
+        buffer, found = tensor.layout.buffer, []
+        for row in range(len(tensor)):
+            low, high = (edge * tensor.itemsize for edge in tensor[row].layout.reach)
+            size = buffer.shard_bytes
+            shard = low // size if size else row * max(len(buffer.homes), 1) // len(tensor)
+            if size and high > (shard + 1) * size:
+                raise InputError(f"row {row} of '{tensor.name}' lies in several shards.")
+            found.append(buffer.copies(shard))
+        return cls(tuple(found))
+
+    @property
+    def chips(self) -> tuple[int, ...]:
+        """The chip of each shard's first copy."""
+        return tuple(copies[0][0] for copies in self.shards)
 
     def homes(self, chip: Chip, name: str, shape: tuple[int, ...]) -> Homes:
         """The shards, once they are known to suit the chip and the tensor."""

@@ -1,0 +1,139 @@
+"""Collectives on tensors whose first axis is sharded over chips: `x[i]` is the buffer of the i-th device.
+
+Scattering cuts the second axis into equal parts, and pads it with zeros where the devices do not divide it.
+"""
+
+import math
+from pathlib import Path
+
+import tapein
+from tapein import InputError, Placement, Tensor, cdiv
+
+from .collective_launch import Exchange, launch_direct, launch_ring
+from .steps import Precision
+
+RULES = Path(__file__).parent / "rules" / "collectives.rules.json"
+VARIANTS = ("ring", "low_latency")
+
+
+def allreduce(
+    x: Tensor,
+    residual: Tensor | None = None,
+    *,
+    variant: str | None = None,
+    name: str | None = None,
+    precision: Precision = None,
+) -> Tensor:
+    """out[i] = x.sum(axis=0) + residual[i]. The residual has the shape and the chips of `x`."""
+    chips = _chips_of("allreduce", "x", x, least_axes=1)
+    if residual is not None and (_chips_of("allreduce", "residual", residual, 1), residual.shape) != (
+        chips,
+        x.shape,
+    ):
+        raise InputError(
+            f"allreduce: the residual must have the shape {x.shape} of x, and lie on its chips {list(chips)}."
+        )
+    return _run("allreduce", x, residual, chips, x.shape, variant, name, precision)
+
+
+def reduce_scatter(
+    x: Tensor, *, variant: str | None = None, name: str | None = None, precision: Precision = None
+) -> Tensor:
+    """out[i] is the i-th part of x.sum(axis=0)."""
+    chips = _chips_of("reduce_scatter", "x", x)
+    shape = len(chips), cdiv(x.shape[1], len(chips)), *x.shape[2:]
+    return _run("reduce_scatter", x, None, chips, shape, variant, name, precision)
+
+
+def allgather(
+    x: Tensor, *, variant: str | None = None, name: str | None = None, precision: Precision = None
+) -> Tensor:
+    """out[i] is x[0], x[1] and so on, one after another."""
+    chips = _chips_of("allgather", "x", x)
+    shape = len(chips), len(chips) * x.shape[1], *x.shape[2:]
+    return _run("allgather", x, None, chips, shape, variant, name, precision)
+
+
+def alltoall(
+    x: Tensor, *, variant: str | None = None, name: str | None = None, precision: Precision = None
+) -> Tensor:
+    """The j-th part of out[i] is the i-th part of x[j]."""
+    chips = _chips_of("alltoall", "x", x)
+    shape = len(chips), len(chips) * cdiv(x.shape[1], len(chips)), *x.shape[2:]
+    return _run("alltoall", x, None, chips, shape, variant, name, precision)
+
+
+def across_chips(devices: int) -> Placement:
+    """A row in the HBM of each of the first `devices` chips."""
+    return tapein.sharded(tapein.hbm(chip) for chip in range(devices))
+
+
+def _chips_of(operator: str, key: str, x: Tensor, least_axes: int = 2) -> tuple[int, ...]:
+    if not isinstance(x, Tensor):
+        raise InputError(
+            f"{operator}: {key} must be a device tensor, not {type(x).__name__}. Use dev.tensor()."
+        )
+    if x.ndim < least_axes or not len(x):
+        raise InputError(f"{operator}: {key} must have a shape (devices, elements, ...), not {x.shape}.")
+    chips = Placement.of(x).chips
+    if len(set(chips)) < len(chips):
+        raise InputError(
+            f"{operator}: each of the {len(x)} rows of {key} must lie on a chip of its own. "
+            f"Make it with on=across_chips({len(x)})."
+        )
+    if not x[0].is_contiguous():
+        raise InputError(
+            f"{operator}: each row of {key} must be contiguous, but its strides are {x.strides}."
+        )
+    return chips
+
+
+def _run(
+    operator: str,
+    x: Tensor,
+    residual: Tensor | None,
+    chips: tuple[int, ...],
+    shape: tuple[int, ...],
+    variant: str | None,
+    name: str | None,
+    precision: Precision,
+) -> Tensor:
+    dev, context = x.device, _context(operator, x)
+    if variant not in (None, *VARIANTS):
+        raise InputError(f"{operator}: unknown variant {variant!r}. Choose {' or '.join(VARIANTS)}.")
+    is_ring = (variant or dev.rules.select(RULES, "variant", context, choices=VARIANTS)) == "ring"
+    sums = operator in ("allreduce", "reduce_scatter")
+    if sums and x.dtype == "bool":
+        raise InputError(f"{operator} cannot add booleans. Give integers or floats.")
+    # A ring's partial sums cross the links, so they stay narrow unless the plan widens them.
+    is_narrow = tapein.as_dtype(x.dtype).is_narrow_float
+    widens = sums and is_narrow and (not is_ring or x.itemsize == 1)
+    fallback = {"math": x.dtype, "accumulator": "f32" if widens else x.dtype}
+    step = dev.precision.resolve(operator, inputs=(x,), name=name, own=precision, fallback=fallback)
+    out = dev.empty(shape, step.output, "out", tapein.sharded(tapein.hbm(chip) for chip in chips))
+    if not out.size:
+        return out
+    carried = step.accumulator if sums else step.math
+    exchange = Exchange(operator, x, residual, out, chips, step.math, carried)
+    if is_ring and len(chips) > 1 and operator != "alltoall":
+        launch_ring(exchange, dev.rules.select(RULES, "pes", context, choices=("few", "enough")) == "few")
+    else:
+        launch_direct(exchange, in_step=is_ring)
+    return out
+
+
+def _context(operator: str, x: Tensor) -> dict[str, object]:
+    chip, devices = x.device.chip, len(x)
+    system, nbytes = chip.system, math.prod(x.shape[1:]) * x.itemsize
+    # What one step of a ring costs in bytes: a block and then its signal cross to the next chip.
+    hops = 2 if system.topology == "switch" else 1
+    step_bytes = 2 * hops * max(system.link_latency_ns, 1) * system.link_gb_s * system.link_efficiency
+    return {
+        "operator": operator,
+        "devices": devices,
+        "nbytes": nbytes,
+        "dtype": x.dtype,
+        "topology": system.topology,
+        "has_registers": chip.register_bytes > 0,
+        "latencies": nbytes / step_bytes,
+    }
