@@ -113,6 +113,20 @@ class Access:
             self.high,
         )
 
+    def on(self, tensor: TensorView) -> "Access":
+        """The same lanes of another tensor that is laid out alike."""
+        return Access(
+            tensor,
+            self.dtype,
+            self.shape,
+            self.base,
+            self.strides,
+            self.terms,
+            self.mask,
+            self.low,
+            self.high,
+        )
+
     def lanes(self, count: int) -> tuple[Array, Array]:
         """Every lane's element and whether its mask is on: the plain form of this access."""
         box = self._box(count, ALL, self.shape, tuple(range(len(self.shape))), {}, clip=False)

@@ -1,7 +1,7 @@
 """Phase 2: replay a log over a `MemoryStore`, and check the results."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 
@@ -76,6 +76,11 @@ class DataExecutor:
             self.checks.append(check(actual, entry, lineage, self._launches))
         elif isinstance(entry, Free):
             self.store.release(entry.buffer)
+
+    def forget(self, live: Container[Buffer]) -> None:
+        """The log is about to be emptied. Keep only what later checks need to know of the `live` buffers."""
+        self._lineages = {buffer: x for buffer, x in self._current_lineages().items() if buffer in live}
+        self._launches, self._traced, self.position = [], 0, 0
 
     def _current_lineages(self) -> dict[Buffer, Lineage]:
         for launch in self._launches[self._traced :]:

@@ -108,11 +108,16 @@ class Engine:
     def expect(self, expectation: Expectation) -> None:
         self.op_log.entries.append(expectation)
 
-    def launch(self, kernel: TracedKernel, repeat: int = 1) -> Launch:
-        """Phase 1 of one launch."""
+    def launch(
+        self, kernel: TracedKernel, repeat: int = 1, known: dict[int, LaunchTiming] | None = None
+    ) -> Launch:
+        """Phase 1 of one launch. `known` holds timings of equal launches, by their `resident_bytes`."""
         began = time.perf_counter()
         kernel.resident_bytes = self.occupancy.resident_bytes(kernel.chips)
-        launch = Launch(kernel, self.machine.time_launch(kernel), self.now_ps, repeat)
+        known = {} if known is None else known
+        if kernel.resident_bytes not in known:
+            known[kernel.resident_bytes] = self.machine.time_launch(kernel)
+        launch = Launch(kernel, known[kernel.resident_bytes], self.now_ps, repeat)
         self.op_log.entries.append(launch)
         self.now_ps += launch.timing.duration_ps * repeat
         for buffer in written_buffers(kernel):
@@ -154,6 +159,14 @@ class Engine:
         self.phase2_s = self.executor.replay_s
         self._pending.clear()
         self._previews.clear()
+
+    def drop_entries(self) -> None:
+        """Empty the log. What has not been replayed by now never will be."""
+        self.op_log.about["forgotten_launches"] = self.op_log.about.get("forgotten_launches", 0) + len(
+            self.op_log.launches
+        )
+        self.executor.forget(self.buffers)
+        self.op_log.entries.clear()
 
     def has_pending(self, buffer: Buffer) -> bool:
         """Whether Phase 2 has yet to bring the buffer up to date."""

@@ -90,6 +90,10 @@ class _Encoder:
 
 def save_log(log: OpLog, path: StrPath) -> None:
     """Write the log. Inputs are included if it has goldens to check them against."""
+    if log.about.get("forgotten_launches"):
+        raise InputError(
+            f"cannot write {path}: this run dropped its launches to save memory, so its log is not whole."
+        )
     with_data = log.has_goldens
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open(zipfile.ZipInfo("arrays.bin"), "w", force_zip64=True) as arrays:

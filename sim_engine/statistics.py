@@ -18,6 +18,7 @@ from .waits import CAUSES, unit_time
 PARTS = ("matrix", "vector", "dma", "noc", "cache", "hbm", "link")
 # As in Nsight Compute: when no part is this busy, none of them is the limit.
 _BUSY_ENOUGH = 0.6
+_WELL_FILLED = 0.7
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ def launch_statistics(launch: Launch) -> Statistics:
     busy["cache"] = timing.cache_busy_ps * scale
     busy["hbm"] = float(timing.channel_busy_ps.max()) * scale
     bound, note = _verdict(launch, busy, waits)
+    filled = matrix_ns * launch.repeat / (busy["matrix"] or 1)
+    if bound == "matrix" and filled < _WELL_FILLED:
+        note = f"the dots keep only {filled:.0%} of the matrix unit's cells at work; they are small for its arrays"
     totals = {name: count * launch.repeat for name, count in counts.items()}
     return Statistics(
         launch.time_ns, totals, max(matrix_ns, memory_ns) * launch.repeat, busy, waits, bound, note

@@ -58,7 +58,7 @@ class GroupTiming:
     limit: Array
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class LaunchTiming:
     groups: list[GroupTiming]
     duration_ps: float

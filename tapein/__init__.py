@@ -17,7 +17,8 @@ def __getattr__(name: str) -> Any:
     if name == "__all__" or not (name.startswith("_") or importlib.util.find_spec(f"tapein.{name}")):
         api = importlib.import_module("tapein.api")
         if name == "__all__" or name in api.__all__:
-            return getattr(api, name)
+            globals()[name] = getattr(api, name)
+            return globals()[name]
     raise AttributeError(f"module 'tapein' has no attribute '{name}'")
 
 

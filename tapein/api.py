@@ -13,9 +13,10 @@ from .runtime.autotune import Config, autotune, heuristics
 from .runtime.benches import Bench, bench, run
 from .runtime.device import Device
 from .runtime.kernel import Kernel, jit
+from .runtime.launch_results import LaunchResult
 from .runtime.parameters import DTypeName, FloatName, Size
 from .runtime.placement import Placement, hbm, replicated, sharded, tcm
-from .runtime.result import BenchResult, LaunchResult, replay
+from .runtime.result import BenchResult, replay
 from .runtime.tensor import Tensor
 
 __all__ = [

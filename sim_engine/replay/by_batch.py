@@ -29,6 +29,8 @@ from .watching import FLOAT_FLAG, Watch, Watcher
 _BATCH_ELEMENTS = 1 << 17
 # Below this much work, handing batches to threads costs more than it saves.
 _THREADED_ELEMENTS = 1 << 19
+# A thread is handed batches worth about this much at a time.
+_TASK_ELEMENTS, _MOST_TASKS = 1 << 21, 1024
 
 
 @dataclass(slots=True)
@@ -119,8 +121,10 @@ class LaunchReplay:
         # Atomics commute, but their rounding depends on the order, which one thread keeps fixed.
         threaded = self.pool is not None and not has_atomics and elements >= _THREADED_ELEMENTS
         run = self.pool.map if self.pool and threaded else map
-        for done, _ in enumerate(run(self._run_batch, batches), 1):
-            progress(done, len(batches))
+        size = -(-len(batches) // min(max(elements // _TASK_ELEMENTS, 2), _MOST_TASKS))
+        tasks = [batches[first : first + size] for first in range(0, len(batches), size)]
+        for done, _ in enumerate(run(lambda task: list(map(self._run_batch, task)), tasks), 1):
+            progress(done, len(tasks))
 
     def _must_stay(self, load: Op) -> bool:
         assert load.access is not None

@@ -61,6 +61,12 @@ class InitializationCheck:
             elif isinstance(entry, Expectation):
                 self._check_output(entry.tensor, written)
 
+    def forget(self) -> None:
+        """Let go of the findings, and of the launches whose writes have not been looked at."""
+        self.findings = []
+        for buffer in [buffer for buffer, written in self._partly_written.items() if written.pending]:
+            self._up_to_date(buffer)
+
     def _up_to_date(self, buffer: Buffer) -> _Written | None:
         """None if the buffer is wholly written."""
         written = self._partly_written.get(buffer)

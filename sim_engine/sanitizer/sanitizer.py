@@ -1,6 +1,6 @@
 """All the checks together, over a log that may still be growing."""
 
-from ..findings import Finding
+from ..findings import Finding, merge_findings
 from ..op_log import Launch, OpLog
 from ..program import TracedKernel
 from .bounds import find_out_of_bounds
@@ -36,6 +36,12 @@ class Sanitizer:
                 self._findings += self._of_launch(entry)
         self._position = len(self.log.entries)
         return [*self._findings, *self._initialization.findings]
+
+    def forget(self) -> None:
+        """The log is about to be emptied."""
+        self._findings = merge_findings(self.findings())
+        self._initialization.forget()
+        self._position = 0
 
     def _of_launch(self, launch: Launch) -> list[Finding]:
         _, search, checks = self._searches.pop(id(launch), None) or (launch, RaceSearch(launch), None)

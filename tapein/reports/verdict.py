@@ -10,7 +10,8 @@ from .decisions import decision_rows, format_precision_table
 from .tables import format_table
 
 if TYPE_CHECKING:
-    from ..runtime.result import BenchResult, LaunchResult
+    from ..runtime.launch_results import LaunchResult
+    from ..runtime.result import BenchResult
 
 NAMES = {
     "matrix": "matrix unit",
@@ -101,7 +102,7 @@ def _verification(result: "BenchResult") -> list[str]:
     if result.verified is None:
         if result.about.get("script"):
             return []
-        if result.engine.executor.position:
+        if result.engine.phase2_s:
             return ["nothing was compared: values were computed, but dev.expect named none"]
         return ["not checked; add --verify-data"]
     failed = [check for check in result.checks if not check.passed]
@@ -120,12 +121,10 @@ def format_launches(launches: "list[LaunchResult]") -> str:
     rows = []
     for name, alike in by_name.items():
         statistics, longest = combine(x.statistics for x in alike), max(alike, key=lambda x: x.time_ns)
-        tiles = " ".join(
-            f"{key}={x}" for key, x in longest.launch.kernel.constants.items() if "BLOCK" in key.upper()
-        )
+        tiles = " ".join(f"{key}={x}" for key, x in longest.constants.items() if "BLOCK" in key.upper())
         cells = [
             name,
-            sum(x.launch.repeat for x in alike),
+            sum(x.repeat for x in alike),
             format_ns(statistics.time_ns),
             format_shape(longest.grid),
         ]

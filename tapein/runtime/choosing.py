@@ -23,16 +23,15 @@ class Chooser:
         tentative.restore_on_undo(self, ("tuned",))
 
     def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output], tune: bool) -> Output:
-        configs = list(candidates)
-        if not configs:
-            raise InputError("dev.choose needs at least one candidate.")
-        if tune and len(configs) > 1:
-            configs.insert(0, configs.pop(self._fastest(configs, launch)))
-        for config in configs[:-1]:
+        if tune and len(candidates := list(candidates)) > 1:
+            candidates.insert(0, candidates.pop(self._fastest(candidates, launch)))
+        refusal = InputError("dev.choose needs at least one candidate.")
+        for config in candidates:
             outcome = self.tentative.attempt(lambda: launch(config))  # noqa: B023
             if not isinstance(outcome, DoesNotFitError):
                 return outcome
-        return launch(configs[-1])
+            refusal = outcome
+        raise refusal
 
     def _fastest(self, configs: Sequence[Config], launch: Callable[[Config], Any]) -> int:
         """Its position. The default, which is the first that fits, wins a tie."""

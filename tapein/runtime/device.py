@@ -2,8 +2,8 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import replace
 from types import TracebackType
@@ -31,8 +31,10 @@ from ..tracing.launch import trace_launch
 from ..triton_support import takeover
 from .choosing import Chooser, Config
 from .host_arrays import HostArrays, is_host_array
+from .launch_results import LaunchResult
 from .placement import Placement, tcm
 from .result import BenchResult, make_result
+from .reuse import LaunchCache
 from .review import Review
 from .seeded import Uniform, default_range
 from .tensor import Tensor
@@ -97,6 +99,8 @@ class Device:
         self.tentative = Tentative(self)
         self._chooser = Chooser(self.tentative)
         self.chip_count = self.chip.system.chips or 1
+        self._launch_cache: LaunchCache | None = None
+        self._repeat = 1
         self._tensor_count = 0
         self._writers: dict[Buffer, str] = {}  # the kernel that last wrote each
         self._deferred: list[Callable[[], None]] = []
@@ -284,6 +288,40 @@ class Device:
         """Time what a `with` block launches, and then forget it. The list gets the launches when the block ends."""
         return self.tentative.trial()
 
+    @contextmanager
+    def repeated(self, count: int) -> Iterator[None]:
+        """Each launch in the block stands for `count` equal ones in time and totals. It is replayed once."""
+        if not isinstance(count, int) or count < 1:
+            raise InputError(f"dev.repeated needs a whole number above zero, not {count!r}.")
+        outer, self._repeat = self._repeat, self._repeat * count
+        try:
+            yield
+        finally:
+            self._repeat = outer
+
+    def reuse_launches(self) -> None:
+        """From now on, do not trace or time again a launch that equals an earlier one but for its tensors.
+
+        Results stay the same, provided that kernels use no tensor's address as a number, and that the
+        globals that they read do not change.
+        """
+        self._launch_cache = self._launch_cache or LaunchCache(self.chip)
+
+    def forget_launches(self) -> list[LaunchResult]:
+        """Analyse the launches so far and drop their ops, so that a long run needs no more memory.
+
+        Returns their figures. The result keeps those too, with equal launches added up, and all findings.
+        """
+        if self.tentative.in_trial or self.tentative.in_attempt:
+            raise InputError("dev.forget_launches cannot be called inside dev.choose or dev.trial.")
+        self.tentative.catch_up()
+        if self.engine.executor.position < len(self.engine.op_log.entries):
+            self.host_arrays.timing_only = True  # no later replay could make up for what is dropped
+        self._writers = {
+            buffer: name for buffer, name in self._writers.items() if buffer in self.engine.buffers
+        }
+        return self.review.forget_launches()
+
     def _writer_of(self, tensor: Any) -> str | None:
         return self._writers.get(tensor.layout.buffer) if isinstance(tensor, Tensor) else None
 
@@ -306,7 +344,13 @@ class Device:
 
     # What kernels and tensors need of their device.
 
-    def submit(self, tensors: Mapping[str, Any], trace: Trace, trial: bool = False) -> float:
+    def submit(
+        self,
+        tensors: Mapping[str, Any],
+        trace: Trace,
+        trial: bool = False,
+        key: Callable[[], Hashable] | None = None,
+    ) -> float:
         """Trace and run one launch, and return its nanoseconds. A `trial` is only timed, and leaves no trace."""
         arrays = {name: value for name, value in tensors.items() if not isinstance(value, Tensor)}
         views = {
@@ -321,14 +365,19 @@ class Device:
                 self.engine.replay()
             self.tentative.catch_up()
             began = time.perf_counter()
-            kernel = trace(views)
+            if self._launch_cache is None or key is None or arrays:
+                kernel, timings = trace(views), None
+            else:
+                kernel, timings = self._launch_cache.trace(
+                    (key(), self.chip_count), views, lambda: trace(views)
+                )
             self.engine.phase1_s += time.perf_counter() - began
             if trial:
                 return self.engine.time_trial(kernel)
             if not kernel.program_count:
                 return 0.0
             self.host_arrays.check_writable(written_buffers(kernel))
-            launch = self.engine.launch(kernel)
+            launch = self.engine.launch(kernel, self._repeat, timings)
             written = written_buffers(kernel)
             self._writers |= dict.fromkeys(written, kernel.name)
             return launch.time_ns

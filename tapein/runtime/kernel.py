@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, overload
 
@@ -113,7 +113,9 @@ class Kernel(KernelFunction):
             return times_ns[-1]
         if not trial and (ignored := GPU_OPTIONS.intersection(options)):
             device.about["ignored_options"] = sorted(ignored.union(device.about.get("ignored_options", ())))
-        return device.submit(tensors, trace, trial)
+        return device.submit(
+            tensors, trace, trial, lambda: (self, sizes, _described((*arguments.values(), options)))
+        )
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         name = self.fn.__name__
@@ -171,6 +173,15 @@ class Kernel(KernelFunction):
             with contextlib.suppress(InputError):
                 declared[name] = types.to_type(str(parameter.annotation).rpartition(".")[2])
         return declared
+
+
+def _described(value: Any) -> Hashable:
+    """Equal for arguments that trace alike. Tensors are compared by the device."""
+    if isinstance(value, tuple | list | dict):
+        return tuple(map(_described, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor):
+        return Tensor
+    return (type(value), value) if isinstance(value, int | str | KernelFunction) else repr(value)
 
 
 def _argument_type(number: int | float) -> types.dtype:

@@ -12,60 +12,17 @@ from sim_engine.engine import Engine
 from sim_engine.errors import InputError
 from sim_engine.files import StrPath
 from sim_engine.findings import Finding
-from sim_engine.op_log import Launch, OpLog
-from sim_engine.statistics import Statistics, combine, launch_statistics
+from sim_engine.op_log import OpLog
+from sim_engine.statistics import Statistics, combine
 from sim_engine.units import PS_PER_NS
 from sim_engine.verification import Check
 
+from .launch_results import LaunchResult, figures
 from .review import Review
 from .unused import find_unused_files
 from .waivers import known_kinds
 
 SCHEMA_VERSION = 1
-
-
-def _figures(statistics: Statistics) -> dict[str, Any]:
-    return {
-        "time_ns": statistics.time_ns,
-        **statistics.counts,
-        "bound": statistics.bound,
-        "bound_note": statistics.note,
-        "roofline_ns": statistics.roofline_ns,
-        "roofline_share": statistics.roofline_share,
-        "utilization": statistics.utilization,
-        "busy_ns": statistics.busy_ns,
-        "waits_ns": statistics.waits_ns,
-    }
-
-
-class LaunchResult:
-    def __init__(self, launch: Launch) -> None:
-        kernel, timing = launch.kernel, launch.timing
-        self.launch = launch
-        self.name, self.grid, self.time_ns = kernel.name, kernel.grid, launch.time_ns
-        self.waves = math.ceil(kernel.program_count / (timing.pe_count * timing.residency))
-
-    @cached_property
-    def statistics(self) -> Statistics:
-        return launch_statistics(self.launch)
-
-    def to_dict(self) -> dict[str, Any]:
-        launch, timing = self.launch, self.launch.timing
-        return {
-            "name": self.name,
-            "grid": list(self.grid),
-            "constants": launch.kernel.constants,
-            "start_ns": launch.start_ps / PS_PER_NS,
-            "repeat": launch.repeat,
-            "waves": self.waves,
-            "programs_per_pe": timing.residency,
-            "stages": max(group.placement.stages for group in timing.groups),
-            "tcm_bytes": timing.tcm_slot_bytes,
-            **_figures(self.statistics),
-        }
-
-    def __repr__(self) -> str:
-        return f"LaunchResult('{self.name}', time_ns={self.time_ns}, waves={self.waves})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +37,7 @@ class BenchResult:
 
     @property
     def time_ns(self) -> float:
-        return sum(x.launch.timing.duration_ps * x.launch.repeat for x in self.launches) / PS_PER_NS
+        return sum(x.time_ps for x in self.launches) / PS_PER_NS
 
     @property
     def verified(self) -> bool | None:
@@ -118,7 +75,7 @@ class BenchResult:
             "schema_version": SCHEMA_VERSION,
             "ok": self.ok,
             "verified": self.verified,
-            **_figures(self.statistics),
+            **figures(self.statistics),
             "findings": [asdict(finding) for finding in self.findings],
             "waived": [asdict(finding) for finding in self.waived],
             "checks": [_strict_json(asdict(check)) for check in self.checks],
@@ -151,7 +108,7 @@ def make_result(review: Review) -> BenchResult:
     findings, waived = review.findings(list(find_unused_files(engine.op_log.about)))
     return BenchResult(
         engine,
-        [LaunchResult(launch) for launch in engine.op_log.launches],
+        [*review.forgotten.values(), *map(LaunchResult, engine.op_log.launches)],
         list(engine.executor.checks),
         findings,
         waived,

@@ -9,6 +9,7 @@ from sim_engine.op_log import Launch
 from sim_engine.sanitizer.sanitizer import Sanitizer
 from sim_engine.units import format_bytes
 
+from .launch_results import LaunchResult
 from .waivers import known_kinds, project_waivers, reason_to_waive
 
 
@@ -17,8 +18,23 @@ class Review:
         """Make it before the first replay, which the sanitizer must watch."""
         self.engine, self.fail_on = engine, known_kinds(fail_on, "--fail-on")
         self.sanitizer = Sanitizer(engine.op_log) if sanitize else None
+        self.forgotten: dict[object, LaunchResult] = {}  # equal launches share an entry
+        self._spilled: list[Finding] = []
         if self.sanitizer:
             engine.executor.watchers.append(self.sanitizer.watcher_for)
+
+    def forget_launches(self) -> list[LaunchResult]:
+        """Analyse the log and empty it. Returns the figures of each launch that it held."""
+        launches = self.engine.op_log.launches
+        results = [LaunchResult(launch).forgotten() for launch in launches]
+        for result in results:
+            key = result.name, result.grid, repr(result.constants)
+            self.forgotten[key] = result.forgotten(self.forgotten.get(key))
+        self._spilled = merge_findings([*self._spilled, *(x for launch in launches for x in _spills(launch))])
+        if self.sanitizer:
+            self.sanitizer.forget()
+        self.engine.drop_entries()
+        return results
 
     def findings(self, others: Iterable[Finding] = ()) -> tuple[list[Finding], list[Finding]]:
         """Those that stand, and those that are waived."""
@@ -28,8 +44,8 @@ class Review:
             *others,
         ]
         launches = self.engine.op_log.launches
-        found += [finding for launch in launches for finding in _spills(launch)]
-        if not launches:
+        found += [*self._spilled, *(finding for launch in launches for finding in _spills(launch))]
+        if not launches and not self.forgotten:
             message = (
                 "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
             )

@@ -116,12 +116,10 @@ def test_offsets_wrap():
     assert out == [5]
 
 
-@pytest.mark.xfail(reason="the sanitizer has no such finding yet", strict=True)
 def test_a_wrapped_offset_that_reaches_an_address_is_reported():
     assert any("overflow" in kind for kind in kinds(launch(WRAPPED_STORE, out=of(f32, 0))))
 
 
-@pytest.mark.xfail(reason="the sanitizer has no such finding yet", strict=True)
 def test_an_undefined_lane_that_reaches_a_result_is_reported():
     assert kinds(launch(MASKED_COPY.format(""), x=np.ones(4, f32), out=np.ones(4, f32))) != []
 

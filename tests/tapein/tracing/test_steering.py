@@ -1,5 +1,7 @@
 """Loaded values that steer addresses, masks, loop bounds and branches."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from sample_kernels import copy, gather_rows, matmul, random_overrides, run_random_kernel
@@ -29,7 +31,7 @@ def test_bounds_masks_and_branches_follow_the_data():
     dev = tapein.Device(verify_data=True)
     values, out = dev.random(int(starts[-1]), "i32"), dev.empty(50, "i32")
     ragged_sums[(50,)](values, dev.tensor(starts, "i32"), out, 8)
-    assert out.data.tolist() == [values.data[a:b].sum() if a < b else -1 for a, b in zip(starts, starts[1:])]
+    assert out.data.tolist() == [values.data[a:b].sum() if a < b else -1 for a, b in pairwise(starts)]
     assert dev.result().ok
     assert len(dev.engine.op_log.launches[0].kernel.groups) == len(set(-(-lengths // 8)))
 

@@ -1,0 +1,81 @@
+"""The figures of one launch, or of equal launches whose ops have been dropped."""
+
+import copy
+import math
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sim_engine.op_log import Launch
+from sim_engine.statistics import Statistics, combine, launch_statistics
+from sim_engine.timing import LaunchTiming
+from sim_engine.units import PS_PER_NS
+
+# Launches that reuse one timing have the same statistics for each repeat count.
+_STATISTICS: WeakKeyDictionary[LaunchTiming, dict[int, Statistics]] = WeakKeyDictionary()
+
+
+def figures(statistics: Statistics) -> dict[str, Any]:
+    return {
+        "time_ns": statistics.time_ns,
+        **statistics.counts,
+        "bound": statistics.bound,
+        "bound_note": statistics.note,
+        "roofline_ns": statistics.roofline_ns,
+        "roofline_share": statistics.roofline_share,
+        "utilization": statistics.utilization,
+        "busy_ns": statistics.busy_ns,
+        "waits_ns": statistics.waits_ns,
+    }
+
+
+class LaunchResult:
+    def __init__(self, launch: Launch) -> None:
+        kernel, timing = launch.kernel, launch.timing
+        self.launch: Launch | None = launch  # None once forgotten
+        self.name, self.grid, self.constants = kernel.name, kernel.grid, kernel.constants
+        self.repeat, self.time_ps = launch.repeat, timing.duration_ps * launch.repeat
+        self.waves = math.ceil(kernel.program_count / (timing.pe_count * timing.residency))
+        self._schedule = {
+            "start_ns": launch.start_ps / PS_PER_NS,
+            "programs_per_pe": timing.residency,
+            "stages": max(group.placement.stages for group in timing.groups),
+            "tcm_bytes": timing.tcm_slot_bytes,
+        }
+
+    @property
+    def time_ns(self) -> float:
+        return self.time_ps / PS_PER_NS
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        assert self.launch is not None
+        known = _STATISTICS.setdefault(self.launch.timing, {})
+        if self.repeat not in known:
+            known[self.repeat] = launch_statistics(self.launch)
+        return known[self.repeat]
+
+    def forgotten(self, earlier: "LaunchResult | None" = None) -> "LaunchResult":
+        """The figures without the ops, added to those of `earlier` launches like it."""
+        parts = [self] if earlier is None else [earlier, self]
+        total = copy.copy(parts[0])
+        total.statistics = self.statistics if earlier is None else combine(x.statistics for x in parts)
+        total.launch, total.repeat, total.time_ps = (
+            None,
+            sum(x.repeat for x in parts),
+            sum(x.time_ps for x in parts),
+        )
+        return total
+
+    def to_dict(self) -> dict[str, Any]:
+        described = {"name": self.name, "grid": list(self.grid), "constants": self.constants}
+        return {
+            **described,
+            "repeat": self.repeat,
+            "waves": self.waves,
+            **self._schedule,
+            **figures(self.statistics),
+        }
+
+    def __repr__(self) -> str:
+        return f"LaunchResult('{self.name}', time_ns={self.time_ns}, waves={self.waves})"

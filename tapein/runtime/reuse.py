@@ -1,0 +1,79 @@
+"""Reusing the trace, and where possible the timing, of a launch that equals an earlier one.
+
+A model launches the same kernels on other tensors, layer after layer and token after token.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
+
+from hw_models.chip import Chip
+from sim_engine.program import Group, Op, TracedKernel
+from sim_engine.tensors import TensorView
+from sim_engine.timing import LaunchTiming
+
+_MOST_REMEMBERED = 256
+_OP_FIELDS = attrgetter(*(x.name for x in fields(Op)))
+
+
+@dataclass
+class Remembered:
+    kernel: TracedKernel
+    views: list[TensorView]
+    timings: dict[int, LaunchTiming] = field(default_factory=dict)  # by the TCM that resident tensors took
+
+
+class LaunchCache:
+    def __init__(self, chip: Chip) -> None:
+        # With a cache or plain interleave, time depends on addresses and on what ran before.
+        self.timing_repeats = not chip.cache.size_mib and chip.hbm.interleave == "hashed"
+        self._remembered: OrderedDict[Hashable, Remembered] = OrderedDict()
+
+    def trace(
+        self, key: Hashable, views: Mapping[str, TensorView], trace: Callable[[], TracedKernel]
+    ) -> tuple[TracedKernel, dict[int, LaunchTiming]]:
+        """The kernel, and the timings known for it, to which the caller may add."""
+        buffers = list(dict.fromkeys(view.buffer for view in views.values()))
+        layouts = tuple(
+            (name, x.dtype, x.shape, x.strides, x.offset, buffers.index(x.buffer))
+            for name, x in views.items()
+        )
+        key = key, layouts, tuple((x.nbytes, x.chip, x.homes, x.is_semaphore) for x in buffers)
+        known = self._remembered.get(key)
+        if known is None:
+            kernel = trace()
+            known = Remembered(kernel, list(views.values()))
+            if not _depends_on_data(known):
+                self._remembered[key] = known
+            if len(self._remembered) > _MOST_REMEMBERED:
+                self._remembered.popitem(last=False)
+        else:
+            self._remembered.move_to_end(key)
+            kernel = _rebound(known, list(views.values()))
+        return kernel, known.timings if self.timing_repeats else {}
+
+
+def _depends_on_data(known: Remembered) -> bool:
+    """Whether values steered the trace, or it reached a tensor that is not among its arguments."""
+    arguments = set(map(id, known.views))
+    return known.kernel.cooperative or any(
+        op.steered is not None or (op.access and id(op.access.tensor) not in arguments and not op.is_sync)
+        for group in known.kernel.groups
+        for op in group.ops
+    )
+
+
+def _rebound(known: Remembered, views: list[TensorView]) -> TracedKernel:
+    new_view = {id(old): new for old, new in zip(known.views, views)}
+
+    def moved(op: Op) -> Op:
+        if op.access is None or id(op.access.tensor) not in new_view:
+            return op
+        twin = Op(*_OP_FIELDS(op))  # several times faster than `replace`
+        twin.access = op.access.on(new_view[id(op.access.tensor)])
+        return twin
+
+    return replace(
+        known.kernel, groups=[Group(x.programs, list(map(moved, x.ops))) for x in known.kernel.groups]
+    )
