@@ -5,7 +5,7 @@ nearest copy. Links between chips join the NoC where the memory ports do, and by
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +21,8 @@ from .servers import Demand, Route, Servers
 
 _Loads = dict[tuple[int, Limit], float]
 """Picoseconds on each server."""
+_LINKS_OF_A_CHIP = {"switch": 1, "ring": 2, "mesh": 4, "torus": 4}
+_FAINT_LOAD = 0.1  # of a link of the NoC, when all the links to other chips are full
 
 
 def chip_network(chip: Chip, chip_count: int) -> Network:
@@ -43,6 +45,7 @@ class Fabric:
         self.servers, self.network, self.chip_links, self.chip = servers, network, chip_links, servers.chip
         system = self.chip.system
         self.chip_link_ps_per_byte = PS_PER_NS / (system.link_gb_s * system.link_efficiency)
+        self._faint_share = _FAINT_LOAD / _LINKS_OF_A_CHIP[system.topology]
 
     def route(self, chip: int, pe: int, kind: Transfer, engine: Demand) -> Route:
         here, total = (chip, pe), Counter[tuple[int, Limit]]()
@@ -64,11 +67,27 @@ class Fabric:
                 channel_bytes += [(place[0], nbytes / self.chip.hbm.channels)] if place[1] == IN_HBM else []
                 is_local = is_local and place == here
             total.update(tree)
-        demands = [(np.array([server]), np.array([ps]), limit) for (server, limit), ps in total.items()]
+        demands, faint = self._demands(total, kind.buffer.is_semaphore)
         if is_local:  # the TCM's port moves the bytes, and the engine only starts it
             engine = self.servers.engine_demand(chip, pe, kind.is_write, 0, 0)
         bursts = 1 if is_local else self.servers.bursts(kind.covered_bytes)
-        return self.servers.route([*demands, engine], latency_ps, bursts, channel_bytes)
+        return self.servers.route([*demands, engine], latency_ps, bursts, channel_bytes, faint)
+
+    def _demands(self, loads: _Loads, is_signal: bool) -> tuple[list[Demand], list[Demand]]:
+        """Those that queue, and those that are only counted.
+
+        Traffic between chips fans out over all the memory ports. Most of the NoC's links get so faint a
+        share that queueing on each would cost the host much and change nothing.
+        """
+        crossing_ps = max((ps for (_, limit), ps in loads.items() if limit is Limit.LINK), default=0.0)
+        faint_ps = math.inf if is_signal and crossing_ps else crossing_ps * self._faint_share
+        parts: dict[tuple[bool, Limit], dict[int, float]] = defaultdict(dict)
+        for (server, limit), ps in loads.items():
+            parts[limit is Limit.NOC and ps < faint_ps, limit][server] = ps
+        demands: tuple[list[Demand], list[Demand]] = [], []
+        for (is_faint, limit), part in parts.items():
+            demands[is_faint].append((np.array(list(part)), np.array(list(part.values())), limit))
+        return demands
 
     def _distance(self, here: Place, place: Place) -> tuple[int, int]:
         chips, pes = self.chip_links.pe_routers, self.network.pe_routers

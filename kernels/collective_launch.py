@@ -12,8 +12,8 @@ from .collective_kernels import SLOTS, pull_kernel, push_kernel, ring_kernel
 _LEAST_BLOCK_BYTES = 4096  # below this, a block is all latency and more programs gain nothing
 _MOST_BLOCK_BYTES = 1 << 20
 _MOST_LOADS_IN_FLIGHT = 16
-# GPU libraries leave most PEs to other work, and take more only as the buffer grows.
-_FEW_PES, _BYTES_FOR_ANOTHER_PE = 4, 2 << 20
+# GPU libraries leave most PEs to other work, and take more only as the buffer grows: here, as its root.
+_FEW_PES, _BYTES_OF_ONE_PE = 4, 128 << 10
 
 
 class Exchange(NamedTuple):
@@ -77,7 +77,7 @@ def launch_ring(job: Exchange, few_pes: bool) -> None:
         _rings_to_fill_links(chip, _blocks(job.chunk, most)[0] * job.itemsize),
     )
     if few_pes:
-        rings = min(rings, max(_FEW_PES, job.size * job.itemsize // _BYTES_FOR_ANOTHER_PE))
+        rings = min(rings, max(_FEW_PES, math.isqrt(job.size * job.itemsize // _BYTES_OF_ONE_PE)))
     on = tapein.sharded(tapein.tcm(pe, index) for index in job.chips for pe in range(rings))
 
     def launch(block: int) -> None:
