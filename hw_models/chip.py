@@ -59,7 +59,8 @@ class Pe(Section):
         3, "buffers for a load in a loop, room permitting, if the kernel does not say", le=64
     )
     dispatch_cycles: Amount = _key(20, "delay before each program starts")
-    code_fetch_ns: Amount = _key(0, "start-up of a launch, for each distinct op in its kernel's code")
+    retire_cycles: Amount = _key(0, "delay before a finished program's place is free for the next")
+    code_fetch_ns: Amount = _key(0, "start-up of a launch, for each kind of vector op in its kernel")
 
 
 class Matrix(Section):

@@ -49,7 +49,7 @@ class ChipMachine:
         plans, memory = self.prepare(kernel, schedules, residency)
         chips = len(kernel.chips)
         overhead_ns = chip.launch_overhead_ns + chip.system.launch_skew_ns * (chips > 1)
-        overhead_ns += chip.pe.code_fetch_ns and chip.pe.code_fetch_ns * _code_size(kernel)
+        overhead_ns += chip.pe.code_fetch_ns and chip.pe.code_fetch_ns * _vector_op_kinds(kernel)
         overhead_ps = float(math.ceil(overhead_ns * PS_PER_NS))
         duration_ps = self.simulate(kernel, plans, memory, residency, overhead_ps)
         if not trial:
@@ -133,9 +133,9 @@ class ChipMachine:
         return float(env.now)
 
 
-def _code_size(kernel: TracedKernel) -> int:
-    """The distinct ops of a kernel. Those of a loop count once, since later rounds find them fetched."""
-    return len({(op.site, op.name) for group in kernel.groups for op in group.ops})
+def _vector_op_kinds(kernel: TracedKernel) -> int:
+    """Stands for the size of a kernel's code: vector ops unroll over a block, while dots and transfers do not."""
+    return len({op.name for group in kernel.groups for op in group.ops if not op.access} - {"dot"})
 
 
 def _register_span(plan: ProgramPlan) -> int:

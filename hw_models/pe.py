@@ -5,6 +5,7 @@ free. A process spends an event only where time order matters: when it issues a 
 competes with a neighbour for a unit. Processes due at the same instant run in order of rank.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,10 +30,12 @@ class Pe:
 
     def run_slot(self, slot: int, rank: int, programs: Iterator[Program], dispatch_ps: float) -> Process:
         """Run programs one after another in one of the PE's places, for as long as there are any."""
-        alarm = Alarm(self.env, rank)
+        alarm, chip = Alarm(self.env, rank), self.memory.chip
+        delay_ps, retire_ps = dispatch_ps, math.ceil(chip.pe.retire_cycles * chip.cycle_ps)
         for plan, row in programs:
-            plan.pe[row], plan.slot[row], plan.begin_ps[row] = self.index, slot, self.env.now + dispatch_ps
-            yield alarm.after(dispatch_ps)
+            plan.pe[row], plan.slot[row], plan.begin_ps[row] = self.index, slot, self.env.now + delay_ps
+            yield alarm.after(delay_ps)
+            delay_ps = dispatch_ps + retire_ps
             finish = yield from self._run_program(plan, row, alarm)
             yield alarm.after(finish - self.env.now)
 
