@@ -18,6 +18,10 @@ def normal(*shape):
     return torch.randn(shape or (ROWS, COLS), requires_grad=True)
 
 
+def weights(*shape):
+    return (torch.randn(shape) / shape[-1] ** 0.5).requires_grad_()
+
+
 def probabilities():
     return torch.randn(ROWS, COLS).softmax(-1)
 
@@ -71,8 +75,7 @@ def mixture_of_experts(x, gate_up, down, chosen, shares):
 
 def expert_inputs():
     chosen = torch.randn(ROWS, 4).topk(2).indices.int()
-    gate_up, down = ((torch.randn(4, *shape) / 6).requires_grad_() for shape in ((64, 32), (32, 32)))
-    return normal(ROWS, 32), gate_up, down, chosen, normal(ROWS, 2)
+    return normal(ROWS, 32), weights(4, 64, 32), weights(4, 32, 32), chosen, normal(ROWS, 2)
 
 
 # module.Function: the inputs, and what plain PyTorch makes of them
@@ -93,6 +96,10 @@ OPERATORS = {
     "group_norm.GroupNorm": (
         lambda: [normal(2, 6, 20), normal(6), normal(6), 6, 3, EPS],
         lambda x, weight, bias, channels, groups, eps: F.group_norm(x, groups, weight, bias, eps),
+    ),
+    "modulated_rms_norm.ModulatedRMSNorm": (
+        lambda: [normal(), normal(COLS), normal(), normal(), EPS],
+        lambda x, weight, scale, shift, eps: rms(x, weight) * (1 + scale) + shift,
     ),
     "poly_norm.PolyNorm": (
         lambda: [normal(), normal(3), torch.tensor(0.5, requires_grad=True)],
@@ -130,6 +137,10 @@ OPERATORS = {
         lambda: [normal(1, 2, 16, 16), normal(2, 2, 1, 1)],
         multi_token_attention,
     ),
+    "mlp.MLP": (
+        lambda: [normal(2, 16, 64), *(weights(*shape) for shape in ((128, 64), (128, 64), (64, 128)))],
+        lambda x, gate, up, down: (F.silu(x @ gate.T) * (x @ up.T)) @ down.T,
+    ),
     "fused_moe.FusedMoE": (expert_inputs, mixture_of_experts),
 }
 # These compute the gradient in the forward kernel, and scale it with torch or not at all.
@@ -148,8 +159,8 @@ def forward_and_backward(function, inputs, dtype=torch.float32, between=lambda: 
     outputs = [x for x in (outputs if isinstance(outputs, tuple) else [outputs]) if x is not None]
     values = [x.detach().float().clone() for x in outputs]
     between()
-    weights = [torch.linspace(0.5, 1.5, x.numel()).reshape(x.shape).to(x.dtype) for x in outputs]
-    return values + list(torch.autograd.grad(outputs, [x for x in floats if x.requires_grad], weights))
+    upstream = [torch.linspace(0.5, 1.5, x.numel()).reshape(x.shape).to(x.dtype) for x in outputs]
+    return values + list(torch.autograd.grad(outputs, [x for x in floats if x.requires_grad], upstream))
 
 
 def compare(name, dtype, tolerance):
@@ -166,7 +177,7 @@ def compare(name, dtype, tolerance):
     result = dev.result()
     assert counts[0] > 0
     assert len(result.launches) > counts[0] or name.startswith(NO_BACKWARD_KERNEL)
-    assert result.ok, result.findings
+    assert not result.findings
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -177,6 +188,16 @@ def test_operator_matches_pytorch(name):
 @pytest.mark.parametrize("name", ["rms_norm.RMSNorm", "swiglu.SiLUMul", "layer_norm.LayerNorm", "rope.Rope"])
 def test_operator_matches_pytorch_in_bf16(name):
     compare(name, torch.bfloat16, 0.06)
+
+
+def test_a_softmax_wider_than_a_block_steers_on_its_row_maximum():
+    inputs = [normal(2, 70_000)]
+    with tapein.Device() as dev:
+        actual = forward_and_backward(liger_function("softmax.Softmax"), inputs)
+    torch.testing.assert_close(
+        actual, forward_and_backward(lambda x: x.softmax(-1), inputs), rtol=1e-3, atol=1e-9
+    )
+    assert len(dev.result().launches) == 2
 
 
 @pytest.mark.parametrize("pe_count", [4, 6])
