@@ -1,0 +1,57 @@
+"""Where a network's activations live: in the TCMs while there is room, and otherwise in HBM."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tapein
+from tapein import Device, Placement, Tensor, as_dtype, cdiv
+
+RULES = Path(__file__).parent.parent / "rules" / "network.rules.json"
+_RESIDENT_SHARE = 0.5
+"""Of each TCM. Kernels need the rest for their tiles."""
+_COPIED_SHARE = 1 / 8
+"""Of that room. So small a tensor is read whole by every PE, which would queue at a single copy."""
+
+
+class Activations:
+    def __init__(self, dev: Device) -> None:
+        self.dev = dev
+        context = {key: getattr(dev.chip.pe, key) for key in ("register_kib", "tcm_kib")}
+        home = dev.rules.select(RULES, "activations", context, choices=("tcm", "hbm"))
+        self.room_bytes = int(dev.chip.tcm_bytes * _RESIDENT_SHARE) if home == "tcm" else 0
+        self._live: dict[Any, Tensor] = {}  # by buffer
+
+    def allocate(self, shape: tuple[int, ...], dtype: object, name: str | None = None) -> Tensor:
+        size, pes = math.prod(shape), range(self.dev.chip.pe.count)
+        itemsize = as_dtype(dtype).itemsize
+        free_bytes = self.room_bytes - self.dev.engine.occupancy.resident_bytes((0,))
+        shard = cdiv(size, len(pes))
+        if not size or shard * itemsize > free_bytes:
+            return self.adopt(self.dev.empty(shape, dtype, name, tapein.hbm()))
+        on: Placement
+        if size * itemsize <= min(self.room_bytes * _COPIED_SHARE, free_bytes):
+            held, on = size, tapein.replicated(pes)
+        else:
+            held, on = shard * len(pes), tapein.sharded(pes)
+        return self.adopt(self.dev.empty(held, dtype, name, on)[:size].reshape(shape))
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        self._live[tensor.layout.buffer] = tensor
+        return tensor
+
+    def free(self, tensors: Iterable[Tensor]) -> None:
+        for buffer in (tensor.layout.buffer for tensor in tensors):
+            # An operator frees its own scratch.
+            if (tensor := self._live.pop(buffer, None)) is not None and buffer in self.dev.engine.buffers:
+                self.dev.free(tensor)
+
+    def keep_only(self, tensors: Iterable[Tensor]) -> None:
+        kept = {tensor.layout.buffer for tensor in tensors}
+        self.free([tensor for buffer, tensor in self._live.items() if buffer not in kept])
+
+
+def home_of(tensor: Tensor) -> str:
+    in_tcm = any(pe >= 0 for copies in tensor.layout.buffer.homes for _, pe in copies)
+    return "tcm" if in_tcm else "hbm"
