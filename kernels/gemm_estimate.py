@@ -120,9 +120,10 @@ class Pipeline:
             np.maximum(steps * self.load_ns, self.store.own_ns),
             np.maximum(steps * self.dot_ns + self.fill_ns, vector_ns),
         )
-        # A PE that ends its wave first takes as many of the last programs as it has room for.
+        # Short steps let a PE's programs end together, so that it takes more than its share of the last ones.
         last = self.programs % (self.chip.pe.count * residents) * (turns > residents)
-        turns = turns + (np.minimum(last, residents) - ceil_div(last, self.chip.pe.count)) / 2
+        chance = 0.7 * self.latency_ns / (self.latency_ns + step_ns)
+        turns = turns + chance * (np.minimum(last, residents) - ceil_div(last, self.chip.pe.count))
         exposed_ns = (waves - 1) * np.maximum(later_ns - step_ns, 0) / residents**2
         working_ns = first_ns + (steps - 1) * step_ns + (turns - 1) * program_ns + exposed_ns
         # However few the last programs are, they run after the others have had the shared parts.
