@@ -1,6 +1,7 @@
 """The kernel library. Each operator is a plain function on device tensors; see docs/kernels.md."""
 
 from .attention import attention
+from .collectives import across_chips, allgather, allreduce, alltoall, reduce_scatter
 from .conv import conv2d, grouped_pointwise_conv2d
 from .cross_entropy import cross_entropy
 from .depthwise import depthwise_conv2d
@@ -9,6 +10,7 @@ from .embedding import embedding
 from .gemm import Int4Weights, gemm
 from .linear_attention import linear_attention
 from .moe import moe
+from .multicast import multicast_gemm, resident_mlp
 from .norms import layernorm, rmsnorm
 from .paged_attention import paged_attention
 from .pooling import pool2d
@@ -17,8 +19,12 @@ from .softmax import softmax
 
 __all__ = [
     "Int4Weights",
+    "across_chips",
     "activation",
     "add",
+    "allgather",
+    "allreduce",
+    "alltoall",
     "attention",
     "conv2d",
     "copy",
@@ -32,10 +38,13 @@ __all__ = [
     "linear_attention",
     "moe",
     "mul",
+    "multicast_gemm",
     "paged_attention",
     "pool2d",
+    "reduce_scatter",
     "relu",
     "repeat_channels",
+    "resident_mlp",
     "rmsnorm",
     "rope",
     "silu_mul",

@@ -5,11 +5,12 @@ import tapein.language as tl
 from tapein import InputError, Tensor
 from tapein.estimates import available_chip
 
+from .elementwise import move
 from .rows import RowJob, RowPlan, free_scratch, row_index, run_rows
 from .softmax import LEAST_MASS, row_peak_and_mass, span_masses
 from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
 from .streaming import Arithmetic, room_bytes
-from .strided import Strided, aligned, locate, store_tile
+from .strided import Strided, aligned, load_tile, locate, store_tile
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -28,7 +29,7 @@ def cross_entropy_kernel(
     MERGE: tl.constexpr,
 ) -> None:
     rows = row_index(tl.program_id(0), losses.shape, BLOCK)
-    label = tl.load(*locate(labels, [*rows, 0]), other=0).to(tl.int64)
+    label = load_tile(labels, [*rows, 0]).to(tl.int64)
     counts, valid = label != ignore_index, (label >= 0) & (label < classes)
     tl.device_assert(valid | ~counts, "a label is neither a class nor ignore_index")
     pointers, live = locate(logits, [*rows, label])
@@ -42,7 +43,8 @@ def cross_entropy_kernel(
 def total_loss_kernel(
     out: tl.tensor,
     losses: tl.tensor,
-    labels: Strided,
+    labels: tl.tensor,
+    rows: int,
     ignore_index: int,
     MEAN: tl.constexpr,
     ACC: tl.constexpr,
@@ -50,14 +52,12 @@ def total_loss_kernel(
 ) -> None:
     total = tl.zeros((1,), losses.dtype.element_ty)
     counted = 0
-    for start in range(0, labels.shape[0], BLOCK):
+    for start in range(0, rows, BLOCK):
         row = start + tl.arange(0, BLOCK).to(tl.int64)
-        pointers, live = locate(labels, [row])
-        total = accumulated(total + row_sum(tl.load(losses + row, live, other=0), ACC), ACC)
+        total = accumulated(total + row_sum(tl.load(losses + row, row < rows, other=0), ACC), ACC)
         if MEAN:
-            counted += tl.sum(
-                (live & (tl.load(pointers, live, other=0).to(tl.int64) != ignore_index)).to(tl.int32)
-            )
+            label = tl.load(labels + row, row < rows, other=0).to(tl.int64)
+            counted += tl.sum(((row < rows) & (label != ignore_index)).to(tl.int32))
     tl.store(out, tl.sum(total) / tl.maximum(counted, 1))
 
 
@@ -77,6 +77,21 @@ def _row_losses(step: Step, losses: Tensor, logits: Tensor, labels: Tensor, igno
         free_scratch(step, partials)
 
     run_rows(step, RowJob(available_chip(step.device), shape, [source], [], [], Arithmetic(3, 1)), launch)
+
+
+def _total_loss(
+    step: Step, out: Tensor, losses: Tensor, labels: Tensor, ignore_index: int, mean: bool
+) -> None:
+    dense = labels if labels.is_contiguous() else step.device.empty(labels.shape, labels.dtype, "labels")
+    if dense is not labels:
+        move(dense, labels)
+    # A row takes some 50 bytes in the loop's buffers.
+    most = max(1, min(labels.size, room_bytes(available_chip(step.device)) // 256, 1 << 16))
+    total_loss_kernel[(1,)](
+        out, losses, dense, labels.size, ignore_index, mean, step.accumulator, tapein.next_power_of_2(most)
+    )
+    if dense is not labels:
+        step.device.free(dense)
 
 
 def cross_entropy(
@@ -110,16 +125,9 @@ def cross_entropy(
         if labels.size:
             _row_losses(step, out, logits, labels, ignore_index)
         return out
-    flat = Strided.of(labels.reshape(labels.size))
     losses = step.device.empty(labels.shape, "f64" if step.math == "f64" else "f32", "losses")
     if labels.size:
         _row_losses(step, losses, logits, labels, ignore_index)
-    most = max(1, min(labels.size, room_bytes(available_chip(step.device)) // 256, 1 << 16))
-    step.device.choose(
-        [tapein.next_power_of_2(most)],
-        lambda block: total_loss_kernel[(1,)](
-            out, losses, flat, ignore_index, reduction == "mean", step.accumulator, block
-        ),
-    )
+    _total_loss(step, out, losses, labels, ignore_index, reduction == "mean")
     step.device.free(losses)
     return out

@@ -7,7 +7,7 @@ from tapein.estimates import available_chip
 
 from .activations import activate, check_activation
 from .steps import Precision, accumulated, resolve_step, widened
-from .strided import Strided, lanes, locate, store_tile
+from .strided import Strided, lanes, load_tile, locate, store_tile
 from .windows import (
     Sizes,
     WindowJob,
@@ -37,7 +37,7 @@ def finished(
     total: tl.tensor, bias: Strided | None, channel: tl.tensor, ACTIVATION: tl.constexpr, MATH: tl.constexpr
 ) -> tl.tensor:
     if bias is not None:
-        total += widened(tl.load(*locate(bias, [channel]), other=0), MATH)
+        total += widened(load_tile(bias, [channel]), MATH)
     return activate(total, ACTIVATION).to(MATH)
 
 
@@ -59,7 +59,7 @@ def depthwise_kernel(
     patch_at, at, own = patch_index(out.shape, WINDOWS, BLOCK, STEP)
     PITCH: tl.constexpr = next_power_of_2(across.size)
     taps = [at[1], lanes(next_power_of_2(down.size), 2, 4), lanes(PITCH, 3, 4)]
-    filters = widened(tl.load(*locate(weight, taps), other=0), MATH)
+    filters = widened(load_tile(weight, taps), MATH)
     weights = unstacked(tl.reshape(filters, (1, BLOCK[1], 1, filters.shape[2] * PITCH)))
     patch = widened(load_padded(x, patch_at, 0), MATH)
     columns = [shifted(patch, 3, tap, across, STEP) for tap in tl.static_range(across.size)]
@@ -91,7 +91,7 @@ def depthwise_taps_kernel(
     total = widened(tl.zeros((*BLOCK[:4], 1, 1), tl.float32), MATH)
     for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
         seen, taps = load_taps(x, at, part, WINDOWS, BLOCK, 0)
-        products = widened(seen, MATH) * widened(tl.load(*locate(weight, [at[1], *taps]), other=0), MATH)
+        products = widened(seen, MATH) * widened(load_tile(weight, [at[1], *taps]), MATH)
         total = accumulated(total + over_taps(tl.sum, products), ACC)
     store_tile(out, at, finished(total, bias, at[1], ACTIVATION, MATH))
 

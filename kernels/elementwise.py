@@ -10,7 +10,7 @@ from tapein import InputError, Tensor
 from .activations import activate, check_activation
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
-from .strided import Strided, aligned, broadcast_shape, locate, store_tile, tile_index
+from .strided import Strided, aligned, broadcast_shape, load_tile, store_tile, tile_index
 
 ACTIVATION_OPS = {
     None: Arithmetic(0),
@@ -29,8 +29,8 @@ def add_kernel(
     out: Strided, x: Strided, y: Strided, ACTIVATION: tl.constexpr, MATH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     at = tile_index(tl.program_id(0), out.shape, BLOCK)
-    left = widened(tl.load(*locate(x, at), other=0), MATH)
-    right = widened(tl.load(*locate(y, at), other=0), MATH)
+    left = widened(load_tile(x, at), MATH)
+    right = widened(load_tile(y, at), MATH)
     store_tile(out, at, activate(left + right, ACTIVATION).to(MATH))
 
 
@@ -39,8 +39,8 @@ def gated_kernel(
     out: Strided, x: Strided, y: Strided, ACTIVATION: tl.constexpr, MATH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     at = tile_index(tl.program_id(0), out.shape, BLOCK)
-    gate = widened(tl.load(*locate(x, at), other=0), MATH)
-    value = tl.load(*locate(y, at), other=0)
+    gate = widened(load_tile(x, at), MATH)
+    value = load_tile(y, at)
     store_tile(out, at, (activate(gate, ACTIVATION) * widened(value, MATH)).to(MATH))
 
 
@@ -49,14 +49,14 @@ def activation_kernel(
     out: Strided, x: Strided, ACTIVATION: tl.constexpr, MATH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     at = tile_index(tl.program_id(0), out.shape, BLOCK)
-    value = widened(tl.load(*locate(x, at), other=0), MATH)
+    value = widened(load_tile(x, at), MATH)
     store_tile(out, at, activate(value, ACTIVATION).to(MATH))
 
 
 @tapein.jit
 def copy_kernel(out: Strided, x: Strided, BLOCK: tl.constexpr) -> None:
     at = tile_index(tl.program_id(0), out.shape, BLOCK)
-    store_tile(out, at, tl.load(*locate(x, at), other=0))
+    store_tile(out, at, load_tile(x, at))
 
 
 def _map(

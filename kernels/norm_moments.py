@@ -9,15 +9,15 @@ import tapein.language as tl
 
 from .rows import chunk_index, padded, row_index, span_of
 from .steps import accumulated, row_sum, widened
-from .strided import Strided, locate, store_tile
+from .strided import Strided, load_tile, store_tile
 
 Moments = tuple[tl.tensor, tl.tensor, tl.tensor]
 
 
 @tapein.jit
 def load_input(x: Strided, residual: Strided | None, at: list[tl.tensor], MATH: tl.constexpr) -> tl.tensor:
-    value = widened(tl.load(*locate(x, at), other=0), MATH)
-    return value if residual is None else value + widened(tl.load(*locate(residual, at), other=0), MATH)
+    value = widened(load_tile(x, at), MATH)
+    return value if residual is None else value + widened(load_tile(residual, at), MATH)
 
 
 @tapein.jit
@@ -97,7 +97,7 @@ def row_moments(
     count, mean, squares = no_moments(MATH, BLOCK)
     for start in range(0, partials[0].shape[-1], MERGE):
         at = chunk_index(rows, start, (*BLOCK[:-1], MERGE))
-        spans = [tl.load(*locate(partial, at), other=0) for partial in partials]
+        spans = [load_tile(partial, at) for partial in partials]
         if CENTER:
             counts, means, spreads = spans
             total = tl.sum(counts, -1, keep_dims=True)

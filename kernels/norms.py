@@ -24,7 +24,7 @@ from .rows import (
 )
 from .steps import Precision, Step, accumulated, checked_output, resolve_step, row_sum, widened
 from .streaming import Arithmetic
-from .strided import Strided, aligned, locate, store_tile
+from .strided import Strided, aligned, load_tile, store_tile
 
 
 class NormTensors(NamedTuple):
@@ -42,8 +42,8 @@ class NormTensors(NamedTuple):
 def load_affine(
     t: NormTensors, at: list[tl.tensor], WEIGHT_OFFSET: tl.constexpr, MATH: tl.constexpr
 ) -> tuple[tl.tensor | None, tl.tensor | None]:
-    weight = None if t.weight is None else widened(tl.load(*locate(t.weight, at), other=0), MATH)
-    bias = None if t.bias is None else widened(tl.load(*locate(t.bias, at), other=0), MATH)
+    weight = None if t.weight is None else widened(load_tile(t.weight, at), MATH)
+    bias = None if t.bias is None else widened(load_tile(t.bias, at), MATH)
     return weight + WEIGHT_OFFSET if weight is not None and WEIGHT_OFFSET else weight, bias
 
 

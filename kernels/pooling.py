@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import tapein
 import tapein.language as tl
@@ -85,7 +86,7 @@ def pool_taps_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     at = output_index(out.shape, BLOCK)
-    value = None
+    value: Any = None
     for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
         seen = widened(load_taps(x, at, part, WINDOWS, BLOCK, FILL)[0], MATH)
         if MODE == "max":

@@ -7,7 +7,7 @@ from tapein import InputError, Tensor
 from .elementwise import move
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
-from .strided import Strided, aligned, broadcast_shape, locate, store_tile, tile_index
+from .strided import Strided, aligned, broadcast_shape, load_tile, store_tile, tile_index
 
 
 @tapein.jit
@@ -16,9 +16,9 @@ def rope_kernel(
 ) -> None:
     """The last axis holds the two members of a pair, wherever they lie in memory."""
     at = tile_index(tl.program_id(0), out.shape, BLOCK)
-    real, imaginary = tl.split(widened(tl.load(*locate(x, at), other=0), MATH))
-    c = widened(tl.load(*locate(cos, at), other=0), MATH)
-    s = widened(tl.load(*locate(sin, at), other=0), MATH)
+    real, imaginary = tl.split(widened(load_tile(x, at), MATH))
+    c = widened(load_tile(cos, at), MATH)
+    s = widened(load_tile(sin, at), MATH)
     c, s = tl.reshape(c, c.shape[:-1]), tl.reshape(s, s.shape[:-1])
     turned = tl.join(tl.fma(real, c, imaginary * -s), tl.fma(imaginary, c, real * s))
     store_tile(out, at, turned.to(MATH))

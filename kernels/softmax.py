@@ -21,7 +21,7 @@ from .rows import (
 )
 from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
 from .streaming import Arithmetic
-from .strided import Strided, aligned, locate, store_tile
+from .strided import Strided, aligned, load_tile, store_tile
 
 # A row's peak is at least this and its mass at least the next, so that a row of -inf gives zeros, not NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -46,7 +46,7 @@ def softmax_kernel(
 
 @tapein.jit
 def load_scores(x: Strided, at: list[tl.tensor], width: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
-    return padded(widened(tl.load(*locate(x, at), other=0), MATH), width, HIDDEN)
+    return padded(widened(load_tile(x, at), MATH), width, HIDDEN)
 
 
 @tapein.jit
@@ -72,7 +72,7 @@ def peak_and_mass(
         top = tl.maximum(peak, tl.max(value, -1, keep_dims=True))
         weight = tl.exp(value - top)
         if masses is not None:
-            weight *= tl.load(*locate(masses, at), other=0)
+            weight *= load_tile(masses, at)
         mass = accumulated(tl.fma(mass, tl.exp(peak - top), row_sum(weight, ACC)), ACC)
         peak = top
     return peak, mass

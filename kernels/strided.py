@@ -64,6 +64,13 @@ def locate(x: Strided, at: Sequence[tl.tensor]) -> tuple[tl.tensor, tl.tensor]:
 
 
 @tapein.jit
+def load_tile(x: Strided, at: Sequence[tl.tensor]) -> tl.tensor:
+    """`x[at]`, with zeros past its ends."""
+    pointers, live = locate(x, at)
+    return tl.load(pointers, live, other=0)
+
+
+@tapein.jit
 def store_tile(out: Strided, at: Sequence[tl.tensor], value: tl.tensor) -> None:
     pointers, live = locate(out, at)
     tl.store(pointers, value, live)

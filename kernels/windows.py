@@ -124,7 +124,7 @@ def patch_index(
     """The indices of this program's patch and of its outputs, and which of the outputs are its own."""
     firsts = tile_place(tl.program_id(0), shape, STEP)
     patch = [firsts[axis] + lanes(BLOCK[axis], axis, 4) for axis in (0, 1)]
-    at, own = [*patch], True
+    at, own = [*patch], patch[0] >= 0
     for axis, window in zip((2, 3), WINDOWS):
         patch.append(firsts[axis] * window.stride - window.before + lanes(BLOCK[axis], axis, 4))
         output = lanes(tapein.next_power_of_2(STEP[axis]), axis, 4)

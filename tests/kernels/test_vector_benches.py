@@ -114,7 +114,7 @@ FAULTS = [
     ("depthwise_conv2d", TAPS, "depthwise.depthwise_taps_kernel", "total + over_taps", "over_taps"),
     ("pool2d", IMAGES, "pooling.pool_kernel", "patch_at, FILL", "patch_at, 1"),
     ("pool2d", TAPS | {"mode": "avg"}, "pooling.pool_taps_kernel", "return WINDOW.size", "return WINDOW.size + 1"),
-    ("repeat_channels", IMAGES, "elementwise.copy_kernel", "locate(x, at), other=0))", "locate(x, at[::-1]), other=0))"),
+    ("repeat_channels", IMAGES, "elementwise.copy_kernel", "load_tile(x, at))", "load_tile(x, at[::-1]))"),
 ]
 # fmt: on
 

@@ -71,6 +71,11 @@ def test_row_operators_take_views(any_dev, rng):
     labels = any_dev.random(shape[:-1], "i32", 0, shape[-1])
     chosen = np.take_along_axis(softmax_golden(wide(x)), labels.numpy()[..., None], -1)
     any_dev.expect(ops.cross_entropy(x, labels), -np.log(chosen[..., 0]))
+    if labels.ndim > 1:
+        any_dev.expect(
+            ops.cross_entropy(x.transpose(0, 1), labels.transpose(0, 1), reduction="mean"),
+            -np.log(chosen).mean(),
+        )
     table = random_view(any_dev, rng, (shape[-1], 5))
     any_dev.expect(ops.embedding(table, labels, 3.0), 3 * wide(table)[labels.numpy()])
     assert_clean(any_dev)
