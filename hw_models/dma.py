@@ -9,7 +9,7 @@ import numpy as np
 from sim_engine.access import Access, unique_rows
 from sim_engine.program import Group, TracedKernel
 from sim_engine.rounding import Array
-from sim_engine.runs import byte_runs, traffic
+from sim_engine.runs import active_lanes, byte_runs, traffic
 from sim_engine.tensors import IN_HBM, Buffer
 
 from .chip import Chip
@@ -78,7 +78,7 @@ class Transfers:
             access = op.access
             if access is None:
                 continue
-            found.kinds[index] = self._kinds_of(access, len(group), op.writes_memory or op.name == "signal")
+            found.kinds[index] = self._kinds_of(access, len(group), op.name)
             if self._named:
                 found.tiles[index] = _tile_names(access)
             if op.name == "load":
@@ -87,15 +87,18 @@ class Transfers:
                 self.reach[buffer] = min(low, max(access.low * item, 0)), max(high, access.high * item)
         return found
 
-    def _kinds_of(self, access: Access, count: int, is_write: bool) -> Array:
-        buffer = access.tensor.buffer
+    def _kinds_of(self, access: Access, count: int, name: str) -> Array:
+        buffer, is_write = access.tensor.buffer, name not in ("load", "wait")
         is_placed = bool(buffer.homes) or self._chips != (buffer.chip,)
         self.has_shards |= is_placed
         alike = access.mask is None and access.is_strided and self._dram.is_hashed and not is_placed
-        key = buffer, is_write, access.dtype, access.shape, access.strides
+        key = buffer, name, access.dtype, access.shape, access.strides
         if alike and key in self._plain:
             return self._plain[key]
         columns = list(traffic(access, count, self._granule))
+        if name == "atomic":  # lanes that meet at one cell take turns, each as a run of its own
+            repeats = active_lanes(access, count) - columns[0] // access.dtype.itemsize
+            columns[1:] = columns[1] + repeats * access.dtype.itemsize, columns[2] + repeats
         spreads: list[Spread] | list[None] = [None]
         which = _FIRST
         if not self._dram.is_hashed:

@@ -67,8 +67,14 @@ class _Planner:
             self._add_fences(written_buffers(kernel))
         self.loops = any(len(visits) > 1 for visits in self.visits.values())
         fed = {operand.source for op in ops if op.name == "dot" for operand in op.operands[:2]}
+        # Lanes of indices and masks that no load has a say in are made as they are used, and hold no room.
+        self.weightless: list[bool] = []
+        for op in ops:
+            is_index = op.access is None and not op.dtype.is_float
+            self.weightless.append(is_index and all(self.weightless[source] for source in op.sources))
         self.in_registers = [
-            has_registers and not (op.name == "load" and i in fed) for i, op in enumerate(ops)
+            self.weightless[i] or (has_registers and not (op.name == "load" and i in fed))
+            for i, op in enumerate(ops)
         ]
         self.loads_to_registers = any(self.in_registers[visits[0]] for visits in self.visits.values())
 
@@ -99,7 +105,7 @@ class _Planner:
                 if not readers or readers[-1] < load:
                     takes_over[load] = earlier
         order = self._issue_order(takes_over, stages) if hoist else list(range(len(self.ops)))
-        return order, lay_out(self.ops, order, self.readers, takes_over, self.in_registers)
+        return order, lay_out(self.ops, order, self.readers, takes_over, self.in_registers, self.weightless)
 
     def _issue_order(self, takes_over: dict[int, int], stages: int) -> list[int]:
         """Program order, with each load moved up to just after the last thing that must precede it.

@@ -16,12 +16,8 @@ class Arena:
     def __init__(self) -> None:
         self.free: list[tuple[int, int, tuple[int, ...]]] = []  # start, stop, last readers
         self.top = 0
-        self.live_bytes = 0
-        self.peak_bytes = 0
 
     def take(self, nbytes: int) -> tuple[int, tuple[int, ...]]:
-        self.live_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         first, start, stop = 0, -1, -1
         for position, piece in enumerate(self.free):
             if piece[0] != stop:
@@ -41,7 +37,6 @@ class Arena:
         return pieces[0][2] if len(pieces) == 1 else tuple(op for piece in pieces for op in piece[2])
 
     def give(self, start: int, nbytes: int, readers: tuple[int, ...]) -> None:
-        self.live_bytes -= nbytes
         bisect.insort(self.free, (start, start + nbytes, readers))
 
 
@@ -60,10 +55,12 @@ def lay_out(
     readers: list[list[int]],
     takes_over: dict[int, int],
     in_registers: list[bool],
+    weightless: list[bool],
 ) -> Layout:
     """Give each value room from when it is made, in `order`, until its last reader.
 
     A staged load `takes_over` the buffer of an earlier one, which stays reserved for it meanwhile.
+    `weightless` values get addresses in the registers, for the replay, but do not count against them.
     """
     arenas = Arena(), Arena()
     layout = Layout([0] * len(ops), [()] * len(ops))
@@ -71,13 +68,18 @@ def lay_out(
     unread = [len(found) for found in readers]
     reserved = set(takes_over.values())
     live: set[int] = set()
+    # Registers are renamed, so gaps between values cost nothing there.
+    weights = [size * (held and not free) for size, held, free in zip(sizes, in_registers, weightless)]
+    register_bytes = 0
 
     def holders(value: int) -> tuple[int, ...]:
         # A transfer takes its address when it is issued, so it does not hold that value's room.
         return tuple(reader for reader in readers[value] if value in ops[reader].sources) or (value,)
 
     def release(value: int) -> None:
+        nonlocal register_bytes
         if sizes[value] and value not in reserved:
+            register_bytes -= weights[value]
             arenas[in_registers[value]].give(layout.addresses[value], sizes[value], holders(value))
             live.discard(value)
 
@@ -98,8 +100,11 @@ def lay_out(
         if earlier is not None:
             layout.addresses[index], layout.reuses[index] = layout.addresses[earlier], holders(earlier)
             live.discard(earlier)
+            register_bytes -= weights[earlier]
         elif sizes[index]:
             layout.addresses[index], layout.reuses[index] = arenas[in_registers[index]].take(sizes[index])
+        register_bytes += weights[index]
+        layout.register_bytes = max(layout.register_bytes, register_bytes)
         if not in_registers[index]:
             live.add(index)
             if arenas[False].top > layout.tcm_bytes:
@@ -107,8 +112,6 @@ def lay_out(
         for value in dying if unread[index] else (*dying, index):
             if value != in_place:
                 release(value)
-    # Registers are renamed, so gaps between values cost nothing there.
-    layout.register_bytes = arenas[True].peak_bytes
     return layout
 
 

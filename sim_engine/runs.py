@@ -1,5 +1,6 @@
 """Accesses as runs of consecutive bytes: what a DMA engine moves, and what overlap is judged by."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,17 @@ def traffic(access: Access, count: int, granule_bytes: int) -> tuple[Array, Arra
         windows, covered, joined = _listed_traffic(box, int(length), gap)
         totals[:, box.rows] = np.minimum(windows * useful, covered * runs), covered * runs, joined * runs
     return totals[0] * item, totals[1] * item, totals[2]
+
+
+def active_lanes(access: Access, count: int) -> Array:
+    """A column of how many lanes each program has, repeats included."""
+    lanes = np.zeros(count, np.int64)
+    for box in access.boxes(count):
+        windows = (
+            box.starts[0].size if box.active is None else box.active.reshape(len(box.active), -1).sum(axis=1)
+        )
+        lanes[box.rows] = windows * math.prod(box.sizes)
+    return lanes
 
 
 def window_traffic(strides: tuple[int, ...], sizes: list[Any], gap: int) -> tuple[Any, Any, Any]:

@@ -104,7 +104,8 @@ class LaunchReplay:
             self._run_in_log_order(progress)
         else:
             self._run_in_batches(progress)
-        for _, _, text in sorted(self._printed):
+        quiet = any(watcher.silences_prints for watcher in self.watchers)
+        for _, _, text in [] if quiet else sorted(self._printed):
             print(text, file=sys.stdout)
         return [finding for _, (_, finding) in sorted(self._found.items())]
 

@@ -17,6 +17,8 @@ the programs, of length 1 where they agree. They may be views of memory: copy wh
 class Watcher:
     """Of one launch. Batches of programs may be watched from several threads at once."""
 
+    silences_prints = False  # whether the kernel's print ops stay quiet in this replay
+
     def must_see(self, op: Op) -> bool:
         """Whether this load must run as it is, and not be joined with its neighbours into one long dot."""
         return True

@@ -8,6 +8,7 @@ happened to arrive first orders nothing.
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from networkx.utils import UnionFind
@@ -67,9 +68,15 @@ class Ordering:
             for cell in event.cells if event.name in ("signal", "wait") else ():
                 (self._signals if event.name == "signal" else self._waits)[cell].append(event)
         self._number_programs()
-        self._gates = {cell: self._own_gates(cell) for cell in self._signals}
+        # Nearly every cell has one sender, whose signals can only arrive in order.
+        self._totals = {
+            cell: list(accumulate(signal.amount for signal in signals))
+            for cell, signals in self._signals.items()
+            if len({signal.program for signal in signals}) == 1
+        }
+        self._gates = {cell: self._own_gates(cell) for cell in self._signals if cell not in self._totals}
         self._sources: dict[tuple[Cell, int], list[_Event]] = {}
-        if doubtful := [cell for cell in self._signals if self._is_doubtful(cell)]:
+        if doubtful := [cell for cell in self._gates if self._is_doubtful(cell)]:
             self._propagate(as_it_happened=True)
             self._gates |= {cell: self._all_gates(cell) for cell in doubtful}
             self._sources.clear()
@@ -124,8 +131,6 @@ class Ordering:
     def _is_doubtful(self, cell: Cell) -> bool:
         """Whether a wait could be ended by more than one choice of senders."""
         signals = self._signals[cell]
-        if len({signal.program for signal in signals}) < 2:
-            return False
         amounts, gates = np.array([signal.amount for signal in signals]), self._gates[cell]
         return any(
             amounts[gates < count].sum() > count > 0 for count in {wait.amount for wait in self._waits[cell]}
@@ -133,6 +138,9 @@ class Ordering:
 
     def _indispensable(self, cell: Cell, count: int) -> list[_Event]:
         """Each sender's last signal without which the cell cannot reach `count`."""
+        if cell in self._totals:
+            position = bisect_left(self._totals[cell], count)
+            return self._signals[cell][position : position + 1] if count > 0 else []
         if (cell, count) not in self._sources:
             signals = self._signals.get(cell, [])
             possible = [signals[i] for i in np.flatnonzero(self._gates[cell] < count)] if signals else []

@@ -21,7 +21,7 @@ def dot_extents(nodes: list[Node]) -> dict[Node, tuple[Array, Array, Array]]:
             a, b = (_or_full(known.get(arg), arg.shape) for arg in node.args[:2])
             found[node] = a[-2], b[-1], a[-1] if a[-1] is b[-2] else np.minimum(a[-1], b[-2])
             known[node] = (*a[:-1], b[-1])
-        elif node.from_memory and node.shape:
+        elif node.from_memory and node.shape and (node.args or node.name == "load"):
             known[node] = _extents(node, known)
     return found
 

@@ -273,3 +273,28 @@ def test_the_result_is_the_same_with_and_without_data(seed):
         return dev.result().to_dict()["launches"]
 
     assert figures(True) == figures(False)
+
+
+def test_lanes_of_an_atomic_that_meet_at_one_cell_take_turns():
+    @tapein.jit
+    def count(cells, STRIDE: tl.constexpr):
+        tl.atomic_add(cells + STRIDE * tl.arange(0, 1024), 1)
+
+    def time_ns(stride):
+        dev = tapein.Device(overrides=NO_DELAYS | {"dma.cycles_per_run": 10})
+        count[(1,)](dev.zeros(1024, "i32"), stride)
+        return dev.result().time_ns
+
+    assert time_ns(0) == pytest.approx(1024 * 10, rel=0.01)
+    assert time_ns(1) < 100
+
+
+def test_indices_and_masks_hold_no_room():
+    @tapein.jit
+    def upper_half(x):
+        i = tl.arange(0, 1024)
+        tl.store(x + i, tl.where(i.to(tl.int64) >= 512, tl.load(x + i), 0))
+
+    dev = tapein.Device(overrides={"pe.tcm_kib": 4})
+    upper_half[(1,)](dev.random(1024))
+    assert dev.result().launches[0].to_dict()["tcm_bytes"] == 4096
