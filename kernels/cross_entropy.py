@@ -76,7 +76,7 @@ def _row_losses(step: Step, losses: Tensor, logits: Tensor, labels: Tensor, igno
         )
         free_scratch(step, partials)
 
-    run_rows(step, RowJob(available_chip(step.device), shape, [source], [], [], Arithmetic(3, 1)), launch)
+    run_rows(step, RowJob.of(step, shape, ([source], [], []), Arithmetic(3, 1)), launch)
 
 
 def _total_loss(

@@ -3,14 +3,12 @@
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
-from tapein.estimates import available_chip
 
 from .activations import activate, check_activation
 from .steps import Precision, accumulated, resolve_step, widened
 from .strided import Strided, lanes, load_tile, locate, store_tile
 from .windows import (
     Sizes,
-    WindowJob,
     WindowPlan,
     load_padded,
     load_taps,
@@ -53,26 +51,28 @@ def depthwise_kernel(
     ACC: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """Each row of the filter is applied before the shift down, so a k x k filter takes 2k shifts, not k^2."""
     down, across = WINDOWS
-    patch_at, at, own = patch_index(out.shape, WINDOWS, BLOCK, STEP)
     PITCH: tl.constexpr = next_power_of_2(across.size)
-    taps = [at[1], lanes(next_power_of_2(down.size), 2, 4), lanes(PITCH, 3, 4)]
-    filters = widened(load_tile(weight, taps), MATH)
-    weights = unstacked(tl.reshape(filters, (1, BLOCK[1], 1, filters.shape[2] * PITCH)))
-    patch = widened(load_padded(x, patch_at, 0), MATH)
-    columns = [shifted(patch, 3, tap, across, STEP) for tap in tl.static_range(across.size)]
-    total = None
-    for row in tl.static_range(down.size):
-        line = columns[0] * weights[row * PITCH]
-        for column in tl.static_range(1, across.size):
-            line = tl.fma(columns[column], weights[row * PITCH + column], line)
-        line = shifted(line, 2, row, down, STEP)
-        total = accumulated(line if total is None else total + line, ACC)
-    value = finished(total, bias, at[1], ACTIVATION, MATH)
-    pointers, live = locate(out, at)
-    tl.store(pointers, value, live & own)
+    for tile in tl.range(TILES, num_stages=2):
+        patch_at, at, own = patch_index(tl.program_id(0) * TILES + tile, out.shape, WINDOWS, BLOCK, STEP)
+        taps = [at[1], lanes(next_power_of_2(down.size), 2, 4), lanes(PITCH, 3, 4)]
+        filters = widened(load_tile(weight, taps), MATH)
+        weights = unstacked(tl.reshape(filters, (1, BLOCK[1], 1, filters.shape[2] * PITCH)))
+        patch = widened(load_padded(x, patch_at, 0), MATH)
+        columns = [shifted(patch, 3, tap, across, STEP) for tap in tl.static_range(across.size)]
+        total = None
+        for row in tl.static_range(down.size):
+            line = columns[0] * weights[row * PITCH]
+            for column in tl.static_range(1, across.size):
+                line = tl.fma(columns[column], weights[row * PITCH + column], line)
+            line = shifted(line, 2, row, down, STEP)
+            total = accumulated(line if total is None else total + line, ACC)
+        value = finished(total, bias, at[1], ACTIVATION, MATH)
+        pointers, live = locate(out, at)
+        tl.store(pointers, value, live & own)
 
 
 @tapein.jit
@@ -127,16 +127,15 @@ def depthwise_conv2d(
         )
     windows = windows_of(operator, x, filters.shape[1:], stride, padding, dilation)
     out = step.output_tensor((*x.shape[:2], *(window.outputs for window in windows)), out, like=x)
-    job = WindowJob(available_chip(step.device), Strided.of(out), Strided.of(x), windows, weighted=True)
-    tensors = job.out, job.x, Strided.of(filters), None if bias is None else Strided.of(bias)
+    target, source = Strided.of(out), Strided.of(x)
+    tensors = target, source, Strided.of(filters), None if bias is None else Strided.of(bias)
     constants = windows, activation, step.math, step.accumulator
 
     def launch(plan: WindowPlan) -> None:
         if plan.variant == "halo":
-            depthwise_kernel[(plan.programs,)](*tensors, *constants, plan.block, plan.step)
+            depthwise_kernel[(plan.programs,)](*tensors, *constants, plan.block, plan.step, plan.tiles)
         else:
             depthwise_taps_kernel[(plan.programs,)](*tensors, *constants, plan.block)
 
-    if out.size:
-        run_windows(step, job, launch)
+    run_windows(step, target, source, windows, weighted=True, launch=launch)
     return out

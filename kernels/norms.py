@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
-from tapein.estimates import available_chip
 
 from .norm_moments import load_input, row_moments, span_moments_kernel
 from .rows import (
@@ -143,10 +142,9 @@ def _launch(step: Step, t: NormTensors, eps: float, center: bool, weight_offset:
         wide_norm_kernel[plan.grid](t, partials, eps, center, weight_offset, *dtypes, *tiling, plan.merge)
         free_scratch(step, partials)
 
-    pairs = (t.x, t.residual), (t.out, t.residual_out), (t.weight, t.bias)
-    inputs, outputs, weights = ([x for x in pair if x is not None] for pair in pairs)
-    arithmetic = Arithmetic(3 + 2 * center + len(inputs))
-    run_rows(step, RowJob(available_chip(step.device), shape, inputs, outputs, weights, arithmetic), launch)
+    tensors = (t.x, t.residual), (t.out, t.residual_out), (t.weight, t.bias)
+    arithmetic = Arithmetic(4 + 2 * center + (t.residual is not None))
+    run_rows(step, RowJob.of(step, shape, tensors, arithmetic), launch)
 
 
 def _normalise(

@@ -7,13 +7,11 @@ from typing import Any
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv
-from tapein.estimates import available_chip
 
 from .steps import Precision, accumulated, resolve_step, widened
 from .strided import Strided, locate, store_tile
 from .windows import (
     Sizes,
-    WindowJob,
     WindowPlan,
     load_padded,
     load_taps,
@@ -61,16 +59,18 @@ def pool_kernel(
     ACC: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """Pools across, then down."""
-    patch_at, at, own = patch_index(out.shape, WINDOWS, BLOCK, STEP)
-    value = widened(load_padded(x, patch_at, FILL), MATH)
-    for axis, window in ((3, WINDOWS[1]), (2, WINDOWS[0])):
-        taps = (shifted(value, axis, tap, window, STEP) for tap in tl.static_range(window.size))
-        value = reduce(tl.maximum, taps) if MODE == "max" else accumulated(reduce(tl.add, taps), ACC)
-    value = value if MODE == "max" else averaged(value, at, WINDOWS, PADDING_COUNTS)
-    pointers, live = locate(out, at)
-    tl.store(pointers, value.to(MATH), live & own)
+    for tile in tl.range(TILES, num_stages=2):
+        patch_at, at, own = patch_index(tl.program_id(0) * TILES + tile, out.shape, WINDOWS, BLOCK, STEP)
+        value = widened(load_padded(x, patch_at, FILL), MATH)
+        for axis, window in ((3, WINDOWS[1]), (2, WINDOWS[0])):
+            taps = (shifted(value, axis, tap, window, STEP) for tap in tl.static_range(window.size))
+            value = reduce(tl.maximum, taps) if MODE == "max" else accumulated(reduce(tl.add, taps), ACC)
+        value = value if MODE == "max" else averaged(value, at, WINDOWS, PADDING_COUNTS)
+        pointers, live = locate(out, at)
+        tl.store(pointers, value.to(MATH), live & own)
 
 
 @tapein.jit
@@ -132,16 +132,15 @@ def pool2d(
     if any(max(window.before, window.after) >= window.reach for window in windows):
         raise InputError(f"pool2d: with a padding of {padding}, some windows would hold no pixel. Use less.")
     out = step.output_tensor((*x.shape[:2], *(window.outputs for window in windows)), out, like=x)
-    job = WindowJob(available_chip(step.device), Strided.of(out), Strided.of(x), windows, weighted=False)
+    target, source = Strided.of(out), Strided.of(x)
     fill = max(_lowest(x.dtype), _lowest(step.math)) if is_max else 0
     constants = windows, _MODES[mode], fill, count_include_pad, step.math, step.accumulator
 
     def launch(plan: WindowPlan) -> None:
         if plan.variant == "halo":
-            pool_kernel[(plan.programs,)](job.out, job.x, *constants, plan.block, plan.step)
+            pool_kernel[(plan.programs,)](target, source, *constants, plan.block, plan.step, plan.tiles)
         else:
-            pool_taps_kernel[(plan.programs,)](job.out, job.x, *constants, plan.block)
+            pool_taps_kernel[(plan.programs,)](target, source, *constants, plan.block)
 
-    if out.size:
-        run_windows(step, job, launch)
+    run_windows(step, target, source, windows, weighted=False, launch=launch)
     return out

@@ -5,6 +5,7 @@
 - `split` shares each row among programs. One launch stores the statistics of each span, and the next merges them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -12,13 +13,16 @@ from typing import NamedTuple
 import tapein
 import tapein.language as tl
 from tapein import Chip, cdiv, next_power_of_2
+from tapein.estimates import Costs, available_chip
 
 from .steps import Step
 from .streaming import (
     MOST_LANES,
+    REMEMBERED_CHOICES,
     RULES,
     Arithmetic,
     Block,
+    Layout,
     Work,
     ranked_blocks,
     room_bytes,
@@ -99,12 +103,28 @@ def free_scratch(step: Step, partials: list[Strided]) -> None:
 class RowJob(NamedTuple):
     """What the estimate needs to know of an operator."""
 
-    chip: Chip
+    costs: Costs
     shape: tuple[int, ...]
-    inputs: Sequence[Strided]
-    outputs: Sequence[Strided]
-    weights: Sequence[Strided]  # the same for every row
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    weights: tuple[Layout, ...]  # the same for every row
     arithmetic: Arithmetic
+
+    @classmethod
+    def of(
+        cls,
+        step: Step,
+        shape: tuple[int, ...],
+        tensors: Sequence[Sequence[Strided | None]],
+        arithmetic: Arithmetic,
+    ) -> "RowJob":
+        """`tensors` are the inputs, the outputs and the weights."""
+        inputs, outputs, weights = (tuple(Layout.of(x) for x in group if x) for group in tensors)
+        return cls(Costs(available_chip(step.device)), shape, inputs, outputs, weights, arithmetic)
+
+    @property
+    def chip(self) -> Chip:
+        return self.costs.chip
 
     def one_pass(self, block: Block, trips: int = 1) -> tuple[RowPlan, Work]:
         chip, rows, width = self.chip, math.prod(block[:-1]), block[-1]
@@ -112,7 +132,7 @@ class RowJob(NamedTuple):
         transfers = [tile_transfer(chip, x, block, chunks * trips) for x in (*self.inputs, *self.outputs)]
         transfers += [tile_transfer(chip, x, block, chunks) for x in self.weights]
         # In a loop, the next tile arrives while this one is worked on. Otherwise its buffers are used again.
-        loaded = sum(x.pointer.itemsize for x in self.inputs)
+        loaded = sum(x.itemsize for x in self.inputs)
         held = rows * (
             width * (chunks * (4 + loaded if trips > 1 else max(4, loaded)) + 8) + _STATISTICS_BYTES
         )
@@ -131,13 +151,13 @@ class RowJob(NamedTuple):
         plan = RowPlan("split" if split else "streamed", (tiles, cdiv(chunks, trips)), block, trips)
         moved = (*self.inputs, *self.outputs, *self.weights, *(self.inputs if self.outputs else ()))
         transfers = [tile_transfer(chip, x, block, trips) for x in moved]
-        staged = chip.pe.stages * sum(x.pointer.itemsize for x in (*self.inputs, *self.weights))
+        staged = chip.pe.stages * sum(x.itemsize for x in (*self.inputs, *self.weights))
         held = math.prod(block[:-1]) * (block[-1] * (12 + staged) + _STATISTICS_BYTES)
         cycles = trips * self._cycles(block, 1.5 if self.outputs else 1, _RUNNING_STATISTICS)
         return plan, Work(math.prod(plan.grid), transfers, cycles, held, trips)
 
     def _cycles(self, block: Block, passes: float, statistics: Arithmetic) -> float:
-        casts = sum(x.pointer.itemsize < 4 for x in (*self.inputs, *self.outputs))
+        casts = sum(x.itemsize < 4 for x in (*self.inputs, *self.outputs))
         each = Arithmetic(passes * (self.arithmetic.simple + casts), passes * self.arithmetic.special)
         return each.cycles(self.chip, math.prod(block)) + statistics.cycles(self.chip, math.prod(block[:-1]))
 
@@ -164,7 +184,7 @@ class RowJob(NamedTuple):
     def context(self) -> dict[str, float]:
         """What the rule table decides by."""
         chip, least = self.chip, (*(1,) * (len(self.shape) - 1), self.widths()[0])
-        row_bytes = self.shape[-1] * sum(x.pointer.itemsize for x in (*self.inputs, *self.outputs))
+        row_bytes = self.shape[-1] * sum(x.itemsize for x in (*self.inputs, *self.outputs))
         row_cycles = row_bytes / chip.dma.bytes_per_cycle + self.arithmetic.cycles(chip, self.shape[-1])
         return {
             "rows_held": room_bytes(chip) / self.one_pass(least)[1].held_bytes,
@@ -175,14 +195,17 @@ class RowJob(NamedTuple):
         }
 
 
-def run_rows(step: Step, job: RowJob, launch: Callable[[RowPlan], None]) -> None:
-    """Call `launch` with the best plan of the variant that the rule table picks."""
-    variant = step.device.rules.select(
-        RULES, "row_variant", {"operator": step.operator, **job.context()}, VARIANTS
-    )
+@functools.lru_cache(maxsize=REMEMBERED_CHOICES)
+def _plans(job: RowJob, variant: str) -> list[RowPlan]:
     # For an operator with one result to a row, the loop is already a single pass.
     plans = job.one_pass_plans() if variant == "one_pass" and job.outputs else []
     # Room is only estimated, so a loop stands by in case no plan that holds whole rows fits.
     split, ranges = variant == "split", [((1,) * len(job.shape), job.shape)]
     blocks = ranked_blocks(job.chip, ranges, lambda block: job.looped(block, split)[1])
-    step.device.choose(plans + [job.looped(block, split)[0] for block in blocks], launch)
+    return plans + [job.looped(block, split)[0] for block in blocks]
+
+
+def run_rows(step: Step, job: RowJob, launch: Callable[[RowPlan], None]) -> None:
+    """Call `launch` with the best plan of the variant that the rule table picks."""
+    context = {"operator": step.operator, **job.context()}
+    step.device.choose(_plans(job, step.device.rules.select(RULES, "row_variant", context, VARIANTS)), launch)

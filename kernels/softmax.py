@@ -5,7 +5,6 @@ from functools import reduce
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
-from tapein.estimates import available_chip
 
 from .rows import (
     RowJob,
@@ -174,7 +173,7 @@ def softmax(
 
     run_rows(
         step,
-        RowJob(available_chip(step.device), target.shape, [source], [target], [], Arithmetic(4, 1)),
+        RowJob.of(step, target.shape, ([source], [target], []), Arithmetic(4, 1)),
         launch,
     )
     return out

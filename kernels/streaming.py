@@ -4,22 +4,36 @@ An operator describes the `Work` of one block shape. Blocks grow from the smalle
 side saves most, and the shapes met on the way are ranked by their estimated time on the chip.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tapein
 from tapein import Chip, cdiv, next_power_of_2
-from tapein.estimates import available_chip
+from tapein.estimates import Costs, available_chip
 
 from .strided import Strided
 
 Block = tuple[int, ...]
 RULES = Path(__file__).parent / "rules" / "streaming.rules.json"
 MOST_LANES = 1 << 18  # of one block; larger ones save nothing, and fill the host's memory in replay
+REMEMBERED_CHOICES = 512
 _TRACING_PROGRAMS = 200  # the host traces a kernel in the time that it simulates this many programs
 _PRICE_OF_TWICE_THE_OPS = 0.008  # share of simulated time worth giving up to halve the host's
+
+
+class Layout(NamedTuple):
+    """A `Strided` without its tensor. Choices made from these are remembered, as models repeat their shapes."""
+
+    itemsize: int
+    shape: tuple[Any, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Strided) -> "Layout":
+        return cls(x.pointer.itemsize, x.shape, x.strides)
 
 
 class Transfer(NamedTuple):
@@ -60,13 +74,13 @@ def tile_count(shape: Sequence[int], block: Sequence[int]) -> int:
     return math.prod(map(cdiv, shape, block))
 
 
-def tile_lanes(x: Strided, block: Block) -> int:
+def tile_lanes(x: Layout, block: Block) -> int:
     return math.prod(side for side, size in zip(block, x.shape) if size is not None)
 
 
-def tile_transfer(chip: Chip, x: Strided, block: Sequence[float], count: float = 1) -> Transfer:
+def tile_transfer(chip: Chip, x: Layout, block: Sequence[float], count: float = 1) -> Transfer:
     """The mean tile of `x`. Runs join where less than a memory request lies between them."""
-    item, length, runs = x.pointer.itemsize, 1.0, 1.0
+    item, length, runs = x.itemsize, 1.0, 1.0
     axes = [(abs(stride), size, side) for stride, size, side in zip(x.strides, x.shape, block) if size]
     for stride, size, side in sorted(axes):
         side = size / math.ceil(size / side)
@@ -96,17 +110,20 @@ def estimate_ns(chip: Chip, work: Work) -> float:
     """The busiest part, or the programs' own pace if too few are resident to keep any part busy."""
     memory_ns, dma_ns, vector_ns = _busy_ns(chip, work)
     hops = 2 if chip.noc.topology == "crossbar" else sum(chip.mesh_shape) / 2
-    latency_ns = chip.hbm.latency_ns + 2 * hops * chip.noc.hop_cycles / chip.clock_ghz
-    alone_ns = 2 * latency_ns * work.trips + max(memory_ns, dma_ns) + vector_ns
+    answer_ns = 2 * chip.cache.latency_ns if chip.cache.size_mib else chip.hbm.latency_ns
+    round_ns = chip.hbm.latency_ns + answer_ns + 4 * hops * chip.noc.hop_cycles / chip.clock_ghz
+    # After the first trip, loads are prefetched, and a program waits for little more than its stores.
+    alone_ns = round_ns * (1 + 0.4 * (work.trips - 1)) + max(memory_ns, dma_ns) + vector_ns
+    turn_ns = alone_ns + (chip.pe.dispatch_cycles + chip.pe.retire_cycles) / chip.clock_ghz
     resident = max(1, min(chip.pe.max_programs, int(room_bytes(chip) / work.held_bytes)))
     per_pe = cdiv(work.programs, chip.pe.count)
     limits = (
         work.programs * memory_ns,
         per_pe * dma_ns / 2,
         per_pe * vector_ns,
-        per_pe * alone_ns / resident,
+        per_pe * turn_ns / resident,
     )
-    ramp_ns = alone_ns / work.trips if per_pe <= resident else alone_ns
+    ramp_ns = alone_ns / work.trips if per_pe <= resident else (alone_ns + alone_ns / work.trips) / 2
     # Limits that lie close together get in each other's way, hence a norm and not a maximum.
     return sum(limit**4 for limit in limits) ** 0.25 + ramp_ns
 
@@ -148,6 +165,23 @@ def ranked_blocks(
     return [block for block, _ in sorted(options, key=score)]
 
 
+@functools.lru_cache(maxsize=REMEMBERED_CHOICES)
+def _tile_blocks(
+    costs: Costs, operands: tuple[Layout, ...], arithmetic: Arithmetic, temporaries: int, whole_last: bool
+) -> list[Block]:
+    chip, shape = costs.chip, operands[0].shape
+
+    def work_of(block: Block) -> Work:
+        lanes = math.prod(block)
+        held = sum(tile_lanes(x, block) * x.itemsize for x in operands[1:])
+        held += lanes * (4 * temporaries + operands[0].itemsize % 4)
+        transfers = [tile_transfer(chip, x, block) for x in operands]
+        return Work(tile_count(shape, block), transfers, arithmetic.cycles(chip, lanes), held)
+
+    least = (1,) * (len(shape) - 1) + (next_power_of_2(shape[-1]) if whole_last else 1,)
+    return ranked_blocks(chip, [(least, shape)], work_of)
+
+
 def stream(
     device: tapein.Device,
     operands: Sequence[Strided],
@@ -160,15 +194,6 @@ def stream(
 
     The first operand is the output. `temporaries` counts the f32 blocks that are live at once.
     """
-    chip, shape = available_chip(device), operands[0].shape
-
-    def work_of(block: Block) -> Work:
-        lanes = math.prod(block)
-        held = sum(tile_lanes(x, block) * x.pointer.itemsize for x in operands[1:])
-        held += lanes * (4 * temporaries + operands[0].pointer.itemsize % 4)
-        transfers = [tile_transfer(chip, x, block) for x in operands]
-        return Work(tile_count(shape, block), transfers, arithmetic.cycles(chip, lanes), held)
-
-    least = (1,) * (len(shape) - 1) + (next_power_of_2(shape[-1]) if whole_last else 1,)
-    blocks = ranked_blocks(chip, [(least, shape)], work_of)
-    device.choose(blocks, lambda block: launch((tile_count(shape, block),), block))
+    layouts = tuple(map(Layout.of, operands))
+    blocks = _tile_blocks(Costs(available_chip(device)), layouts, arithmetic, temporaries, whole_last)
+    device.choose(blocks, lambda block: launch((tile_count(layouts[0].shape, block),), block))

@@ -7,6 +7,7 @@ A rule table picks one of two variants.
   and needs almost no room however large they are.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -15,13 +16,16 @@ from typing import Any, NamedTuple
 import tapein
 import tapein.language as tl
 from tapein import Chip, InputError, Tensor, cdiv, next_power_of_2
+from tapein.estimates import Costs, available_chip
 
 from .steps import Step
 from .streaming import (
     MOST_LANES,
+    REMEMBERED_CHOICES,
     RULES,
     Arithmetic,
     Block,
+    Layout,
     Work,
     ranked_blocks,
     room_bytes,
@@ -74,7 +78,8 @@ class WindowPlan(NamedTuple):
     variant: str
     programs: int
     block: Block  # halo: the patch of the input. taps: the outputs, then the window's rows and columns
-    step: Block  # the outputs of one program
+    step: Block  # the outputs of one tile
+    tiles: int = 1  # halo: patches in each program
 
 
 def _numbers(operator: str, key: str, given: Sizes, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
@@ -119,10 +124,10 @@ def windows_of(
 
 @tapein.jit
 def patch_index(
-    shape: tuple[int, ...], WINDOWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr
+    number: tl.tensor, shape: tuple[int, ...], WINDOWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr
 ) -> tuple[list[tl.tensor], list[tl.tensor], tl.tensor]:
-    """The indices of this program's patch and of its outputs, and which of the outputs are its own."""
-    firsts = tile_place(tl.program_id(0), shape, STEP)
+    """The indices of the `number`th patch and of its outputs, and which of the outputs are its own."""
+    firsts = tile_place(number, shape, STEP)
     patch = [firsts[axis] + lanes(BLOCK[axis], axis, 4) for axis in (0, 1)]
     at, own = [*patch], patch[0] >= 0
     for axis, window in zip((2, 3), WINDOWS):
@@ -192,13 +197,19 @@ def over_taps(reduce: tl.constexpr, x: tl.tensor) -> tl.tensor:
 class WindowJob(NamedTuple):
     """What the estimate needs to know of an operator."""
 
-    chip: Chip
-    out: Strided
-    x: Strided
+    costs: Costs
+    out: Layout
+    x: Layout
     windows: tuple[Window, ...]
     weighted: bool
 
+    @property
+    def chip(self) -> Chip:
+        return self.costs.chip
+
     def halo(self, block: Block) -> tuple[WindowPlan, Work]:
+        """The search takes the patches of each program as a fifth side of the block."""
+        block, tiles = block[:4], block[4]
         chip, (down, across), planes = self.chip, self.windows, block[0] * block[1]
         step = (*block[:2], down.outputs_of_patch(block[2]), across.outputs_of_patch(block[3]))
         patch, strip = math.prod(block), planes * block[2] * next_power_of_2(step[3])
@@ -213,21 +224,22 @@ class WindowJob(NamedTuple):
         cycles = sum(Arithmetic(ops).cycles(chip, size) for ops, size in counts)
         cycles += Arithmetic(3 * (down.size + across.size)).cycles(chip, 1)
         seen = self.x._replace(shape=(*self.x.shape[:2], *map(min, block[2:], self.x.shape[2:])))
-        transfers = [tile_transfer(chip, seen, block), tile_transfer(chip, self.out, step)]
+        transfers = [tile_transfer(chip, seen, block, tiles), tile_transfer(chip, self.out, step, tiles)]
         held = 4 * (patch + strip * (across.size + 1 if self.weighted else 2) + results)
         held += 12 * block[1] * next_power_of_2(products) * self.weighted
-        plan = WindowPlan("halo", tile_count(self.out.shape, step), block, step)
-        return plan, Work(plan.programs, transfers, cycles, held)
+        held += patch * self.x.itemsize * (2 if tiles > 1 else 0)
+        plan = WindowPlan("halo", cdiv(tile_count(self.out.shape, step), tiles), block, step, tiles)
+        return plan, Work(plan.programs, transfers, tiles * cycles, held, tiles)
 
     def taps(self, block: Block) -> tuple[WindowPlan, Work]:
         chip, x, windows, size = self.chip, self.x, self.windows, math.prod(block)
         trips = tile_count([window.size for window in windows], block[4:])
         steps = [(w.stride * stride, w.dilation * stride) for w, stride in zip(windows, x.strides[2:])]
-        seen = Strided(
-            x.pointer, self._window_shape, (*x.strides[:2], *(step[i] for i in (0, 1) for step in steps))
+        seen = Layout(
+            x.itemsize, self._window_shape, (*x.strides[:2], *(step[i] for i in (0, 1) for step in steps))
         )
         transfers = [tile_transfer(chip, seen, block, trips), tile_transfer(chip, self.out, block[:4])]
-        held = size * (8 + min(trips, chip.pe.stages) * x.pointer.itemsize) + 12 * math.prod(block[:4])
+        held = size * (8 + min(trips, chip.pe.stages) * x.itemsize) + 12 * math.prod(block[:4])
         plan = WindowPlan("taps", tile_count(self.out.shape, block[:4]), block, block[:4])
         cycles = trips * Arithmetic(3 + self.weighted).cycles(chip, size)
         return plan, Work(plan.programs, transfers, cycles, held, trips)
@@ -238,12 +250,10 @@ class WindowJob(NamedTuple):
 
     def halo_ranges(self) -> list[tuple[Block, Block]]:
         """A range of batches and channels for each of the patches that are worth trying."""
-        patches = product(*(window.patch_sides() for window in self.windows))
-        return [
-            ((1, 1, *patch), (*self.out.shape[:2], *patch))
-            for patch in patches
-            if math.prod(patch) <= MOST_LANES
-        ]
+        # Several patches to a program pay only where a program's place is slow to come free.
+        counts = (1, 4, 16) if self.chip.pe.retire_cycles else (1,)
+        options = product(*(window.patch_sides() for window in self.windows), counts)
+        return [((1, 1, *x), (*self.out.shape[:2], *x)) for x in options if math.prod(x) <= MOST_LANES]
 
     def taps_range(self) -> tuple[Block, Block]:
         """A padded window goes one tap at a time, which keeps each mask a rectangle."""
@@ -256,21 +266,34 @@ class WindowJob(NamedTuple):
         return {
             "overlapping": any(w.outputs > 1 and w.reach > w.stride for w in self.windows),
             "halo_fits": math.prod(roomy) <= MOST_LANES
-            and self.halo(roomy)[1].held_bytes <= room_bytes(self.chip),
+            and self.halo((*roomy, 1))[1].held_bytes <= room_bytes(self.chip),
         }
 
 
-def run_windows(step: Step, job: WindowJob, launch: Callable[[WindowPlan], None]) -> None:
-    """Call `launch` with the best plan of the variant that the rule table picks."""
-    if job.out.pointer.address == job.x.pointer.address:
-        raise InputError(f"{step.operator}: out cannot be x, since windows read their neighbours.")
-    variant = step.device.rules.select(
-        RULES, "window_variant", {"operator": step.operator, **job.context()}, VARIANTS
-    )
-    plans = []
-    if variant == "halo":
-        patches = ranked_blocks(job.chip, job.halo_ranges(), lambda block: job.halo(block)[1])
-        plans = [job.halo(block)[0] for block in patches[:_MOST_PLANS]]
+@functools.lru_cache(maxsize=REMEMBERED_CHOICES)
+def _plans(job: WindowJob, variant: str) -> list[WindowPlan]:
+    ranges = job.halo_ranges() if variant == "halo" else []
+    patches = ranked_blocks(job.chip, ranges, lambda block: job.halo(block)[1])[:_MOST_PLANS]
     # Room is only estimated, so taps stand by in case no patch fits.
-    plans += [job.taps(x)[0] for x in ranked_blocks(job.chip, [job.taps_range()], lambda x: job.taps(x)[1])]
-    step.device.choose(plans, launch)
+    blocks = ranked_blocks(job.chip, [job.taps_range()], lambda block: job.taps(block)[1])
+    return [job.halo(block)[0] for block in patches] + [job.taps(block)[0] for block in blocks]
+
+
+def run_windows(
+    step: Step,
+    out: Strided,
+    x: Strided,
+    windows: tuple[Window, ...],
+    weighted: bool,
+    launch: Callable[[WindowPlan], None],
+) -> None:
+    """Call `launch` with the best plan of the variant that the rule table picks."""
+    if not out.pointer.size:
+        return
+    if out.pointer.layout == x.pointer.layout:
+        raise InputError(f"{step.operator}: out cannot be x, since windows read their neighbours.")
+    job = WindowJob(Costs(available_chip(step.device)), Layout.of(out), Layout.of(x), windows, weighted)
+    context = {"operator": step.operator, **job.context()}
+    step.device.choose(
+        _plans(job, step.device.rules.select(RULES, "window_variant", context, VARIANTS)), launch
+    )

@@ -102,7 +102,7 @@ FAULTS = [
     ("silu_mul", {"n": 300}, "elementwise.gated_kernel", "ACTIVATION) * widened", "'gelu') * widened"),
     ("softmax", ROWS, "softmax.softmax_kernel", "load_scores(x, at, COLS - start,", "load_scores(x, at, COLS - start - 9,"),
     ("softmax", STREAMED, "softmax.wide_softmax_kernel", "- peak) * scale", "- peak - 0.1) * scale"),
-    ("softmax", WIDE, "softmax.wide_softmax_kernel", "weight *= tl.load", "weight += tl.load"),
+    ("softmax", WIDE, "softmax.wide_softmax_kernel", "weight *= load_tile", "weight += load_tile"),
     ("cross_entropy", ROWS | {"rows": 9}, "cross_entropy.cross_entropy_kernel", "tl.where(counts, loss, 0.0)", "loss"),
     ("layernorm", ROWS, "norms.norm_kernel", "padded(value - mean, COLS - start, 0.0)", "value - mean"),
     ("layernorm", WIDE, "norms.wide_norm_kernel", "value - mean if CENTER", "value if CENTER"),
@@ -165,6 +165,14 @@ def test_one_wide_row_is_shared_among_the_pes(bench):
 def test_overlapping_windows_read_an_image_about_once(bench):
     result = tapein.run(bench, batch=2, channels=64, height=56, width=56, channels_last=False, dtype="f16")
     assert result.hbm_read_bytes < 1.3 * 2 * 64 * 56 * 56 * 2
+
+
+@pytest.mark.parametrize("bench", ["depthwise_conv2d", "pool2d"])
+def test_programs_that_are_slow_to_retire_take_several_patches(bench):
+    chip = {"pe.count": 1, "pe.tcm_kib": 16, "pe.retire_cycles": 100_000}
+    result = tapein.run(bench, verify_data=True, overrides=chip, batch=3, channels=7, height=20, width=23)
+    assert result.verified and not result.findings
+    assert result.launches[0].to_dict()["constants"]["TILES"] > 1
 
 
 def test_offsets_past_two_to_the_31_do_not_wrap():

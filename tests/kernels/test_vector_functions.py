@@ -216,6 +216,7 @@ def test_ids_and_labels_out_of_range_are_reported(dev):
         (lambda t: ops.depthwise_conv2d(t(1, 2, 5, 5), t(3, 1, 3, 3)), r"weights of \[C, 1, KH, KW\]"),
         (lambda t: ops.pool2d(t(1, 2, 2, 5), 3), "spans 3 does not fit 2 pixels"),
         (lambda t: ops.pool2d(t(1, 2, 5, 5), 2, 0), "stride must be a whole number, 1 or more"),
+        (lambda t: ops.pool2d(x := t(1, 2, 5, 5), 3, 1, 1, out=x), "out cannot be x"),
         (lambda t: ops.repeat_channels(t(1, 2), 0), "1 or more repeats"),
     ],
 )
