@@ -11,6 +11,7 @@ from .attention_job import Job
 
 _SAMPLED_BLOCKS = 8
 _ROW_OPS = 8  # vector ops on a column, in each step of the softmax
+_MERGE_OP_KINDS = 7
 _FRAGMENTATION = 1.1  # gaps between values in the TCM
 _POOR_OVERLAP = 0.08  # of the shorter of two overlapping times, the share that still shows
 
@@ -124,7 +125,8 @@ class Estimate:
 
         programs, tiles, longest = self._busiest_pe(tiling)
         busy = max(tiles * matrix, tiles * vector + programs * finish, tiles * dma + programs * once.own_ns)
-        in_slots = (tiles * period + programs * fixed) / min(tiling.programs_per_pe, programs)
+        retiring = max(programs - tiling.programs_per_pe, 0) * chip.pe.retire_cycles / chip.clock_ghz
+        in_slots = (tiles * period + programs * fixed + retiring) / min(tiling.programs_per_pe, programs)
         return _overlapped(busy + fixed, max(in_slots, longest * period + fixed))
 
     def _busiest_pe(self, tiling: Tiling) -> tuple[float, float, int]:
@@ -159,7 +161,8 @@ class Estimate:
         rows = job.batch * job.heads * job.seq_q
         row = _rows_cost(self.costs, splits, job.val_dim, job.val_dim, "f32")
         on_pe = max(rows / chip.pe.count, 0.25) * (row.own_ns + self.costs.vector_ns(splits * job.val_dim, 2))
-        return chip.launch_overhead_ns + 2 * self._transfers[1].latency_ns + max(on_pe, rows * row.hbm_ns)
+        start_ns = chip.launch_overhead_ns + _MERGE_OP_KINDS * chip.pe.code_fetch_ns
+        return start_ns + 2 * self._transfers[1].latency_ns + max(on_pe, rows * row.hbm_ns)
 
 
 @lru_cache(maxsize=1024)

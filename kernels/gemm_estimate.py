@@ -104,7 +104,8 @@ class Pipeline:
         crowd_ns = busy * np.maximum(a.shared_ns + b.shared_ns, a_missed * a.hbm_ns + b_missed * b.hbm_ns)
         store_ns = np.maximum(store.own_ns, busy * np.maximum(store.shared_ns, store.hbm_ns))
         first_ns = bare_ns + np.maximum(self.load_ns, crowd_ns) + store_ns
-        return bare_ns, first_ns, (first_ns + bare_ns + self.load_ns + store.own_ns) / 2
+        retire_ns = chip.pe.retire_cycles / chip.clock_ghz
+        return bare_ns, first_ns, retire_ns + (first_ns + bare_ns + self.load_ns + store.own_ns) / 2
 
     def time_ns(self, stages: Any) -> Any:
         """The longest of three limits: a program's own waits, its PE's units, and the shared parts."""
@@ -151,7 +152,8 @@ class Pipeline:
             return (self.splits > 1) * (
                 working_ns + ceil_div(self.splits, chip.pe.stages) * self.store.latency_ns
             )
-        return (self.splits > 1) * (working_ns + chip.launch_overhead_ns)
+        # The second kernel has about three more kinds of vector op to fetch.
+        return (self.splits > 1) * (working_ns + chip.launch_overhead_ns + 3 * chip.pe.code_fetch_ns)
 
 
 def _softly_max(one: Any, other: Any) -> Any:
