@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, overload
 
@@ -175,7 +175,7 @@ class Kernel(KernelFunction):
         return declared
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     """Equal for arguments that trace alike. Tensors are compared by the device."""
     if isinstance(value, tuple | list | dict):
         return tuple(map(_described, value.items() if isinstance(value, dict) else value))
