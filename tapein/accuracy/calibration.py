@@ -24,6 +24,9 @@ _MOST_FACTOR = 100  # how far a key may move from where it starts
 _STEP = 0.1
 # Errors above this count by their size, not its square, so a few odd rows do not steer the fit.
 _ROBUST_ABOVE = 0.05
+_MOST_MOVE = 1.5  # of a key's logarithm in one round
+_PULL = 0.002
+_WORTH_ANOTHER_ROUND = 0.99  # of the loss before the round
 _DIGITS = 4
 
 
@@ -161,25 +164,21 @@ class _Fit:
         self._known = {tuple(self._values(np.zeros(len(keys))).values()): _log_errors(first)}
 
     def solve(self, rounds: int) -> dict[str, float]:
-        from scipy.optimize import least_squares
-
+        """Running rows is costly, so each round takes slopes once and goes to the best point that they predict."""
         # Each key goes as far as the chip stays valid, such as a share up to 1.
         low, high = (np.array([self._reach(i, sign) for i in range(len(self.keys))]) for sign in (-1, 1))
-        # SciPy's first trust region is as wide as the starting point is far from 0.
-        origin = np.full(len(self.keys), 1 / math.sqrt(len(self.keys)))
-        found = least_squares(
-            lambda x: self._residuals(np.clip(x - origin, low, high)),
-            origin,
-            lambda x: self._slopes(np.clip(x - origin, low, high), high),
-            bounds=(origin + low - _STEP, origin + high + _STEP / 10),
-            method="dogbox",
-            loss="soft_l1",
-            f_scale=_ROBUST_ABOVE,
-            ftol=1e-3,
-            xtol=1e-3,
-            max_nfev=rounds + 1,
-        )
-        values = self._values(np.clip(found.x - origin, low, high))
+        logs = np.zeros(len(self.keys))
+        for _ in range(rounds):
+            here = self._residuals(logs)
+            move = _best_move(here, self._slopes(logs, high), low - logs, high - logs)
+            tries = (logs + share * move for share in (1, 1 / 2, 1 / 5))
+            better = next((x for x in tries if _loss(self._residuals(x)) < _loss(here)), None)
+            if better is None:
+                break
+            logs = better
+            if _loss(self._residuals(logs)) > _WORTH_ANOTHER_ROUND * _loss(here):
+                break
+        values = self._values(logs)
         return {key: values[key] for key, depends in zip(self.keys, self.depends) if depends}
 
     def _values(self, logs: Array) -> dict[str, float]:
@@ -216,6 +215,19 @@ class _Fit:
         slopes = np.array([(self._residuals(logs + move) - here) / move.sum() for move in np.diag(steps)])
         self.depends |= slopes.any(axis=1)
         return slopes.T
+
+
+def _loss(residuals: Array) -> float:
+    return float((np.hypot(residuals, _ROBUST_ABOVE) - _ROBUST_ABOVE).sum())
+
+
+def _best_move(residuals: Array, slopes: Array, low: Array, high: Array) -> Array:
+    from scipy.optimize import minimize
+
+    bounds = list(zip(np.clip(low, -_MOST_MOVE, 0), np.clip(high, 0, _MOST_MOVE)))
+    # The small pull towards staying put holds keys that the rows barely tell apart.
+    found = minimize(lambda x: _loss(residuals + slopes @ x) + _PULL * x @ x, 0 * low, bounds=bounds)
+    return np.asarray(found.x)
 
 
 def _log_errors(predictions: Sequence[Prediction]) -> Array:
