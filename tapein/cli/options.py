@@ -22,6 +22,19 @@ NoSanitize = Annotated[bool, typer.Option("--no-sanitize", help="Do not look for
 FailOn = Annotated[
     list[str] | None, typer.Option("--fail-on", metavar="KIND", help="Make a kind of warning fail the run.")
 ]
+Waste = Annotated[bool, typer.Option("--waste", help="Report work that the kernels need not do.")]
+DebugProgram = Annotated[
+    str | None,
+    typer.Option(
+        "--debug-program",
+        metavar="I,J",
+        help="Let print and breakpoint() in a kernel show this program's values; implies --verify-data.",
+    ),
+]
+ExplainError = Annotated[
+    bool,
+    typer.Option("--explain-error", help="Rank the kernels' lines by the rounding error that they add."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document in place of text.")]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Seed of the random inputs.")]
 Precision = Annotated[

@@ -152,10 +152,11 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _print(*values: Any, **options: Any) -> None:
+    tracer = active_tracer()
     blocks = [value for value in values if isinstance(value, Block)]
-    if blocks:
+    if blocks and tracer.shown(blocks[0].node) is None:
         debugging.device_print(" ".join(str(x) for x in values if not isinstance(x, Block)), *blocks)
-    else:
+    elif not tracer.launch.is_hushed:
         print(*values, **options)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from sim_engine.errors import KernelError
 from sim_engine.ops import View
+from sim_engine.rounding import Array
 from sim_engine.tensors import Buffer, TensorView
 from sim_engine.units import format_shape
 
 from ..tracing.graph import NO_ATTRS, Node
-from ..tracing.tracer import active_tracer
+from ..tracing.tracer import active_tracer, current
 from . import types
 from .types import Dynamic, block_type, dtype, pointer_type, to_type, unwrap
 
@@ -80,7 +81,36 @@ class Block(Dynamic):
         raise KernelError(f"a block ({self!r}) cannot be unpacked or looped over. Use tl.split or a mask.")
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else str(self.dtype)
+        return self._as_text(repr)
+
+    def __str__(self) -> str:
+        return self._as_text(str)
+
+    def _as_text(self, show: Callable[[Array], str]) -> str:
+        """Its values in the program that is being debugged, and otherwise its type."""
+        tracer = current.get()
+        values = tracer.shown(self.node) if tracer else None
+        if values is None:
+            return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else str(self.dtype)
+        return f"{self.origin.name} + {values}" if self.origin else show(values)
+
+    def __format__(self, spec: str) -> str:
+        """The format applies to each element."""
+        if not spec:
+            return str(self)
+        values = np.asarray(self)
+        numbers = values.astype(np.float64) if self.dtype.is_floating() else values
+        return np.array2string(numbers, formatter={"all": lambda number: format(number.item(), spec)})
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        tracer = active_tracer()
+        values = tracer.shown(self.node)
+        if values is None and not tracer.launch.is_hushed:
+            raise KernelError(
+                "a block has no values while the kernel is traced. Compute with tl functions, or "
+                "look at one program's values with --debug-program (debug_program=)."
+            )
+        return np.asarray(np.zeros(self.shape, self.node.dtype.numpy) if values is None else values, dtype)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a block has no attribute '{name}'")

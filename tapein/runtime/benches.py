@@ -16,6 +16,7 @@ from typing import Any
 from hw_models.chip_file import DEFAULT_CHIP, ChipLike
 from sim_engine.errors import InputError, TapeinError, suggest
 
+from ..tracing.debugger import NO_PROGRAM
 from .choosing import default_won, is_surely_no_slower
 from .device import Device
 from .parameters import parameters_of, resolve_parameters
@@ -23,7 +24,19 @@ from .result import BenchResult
 
 ENTRY_POINT_GROUP = "tapein.benches"
 """An entry point names a bench, or a module or package of them."""
-_DEVICE_OPTIONS = ("precision", "rules", "tune", "seed", "sanitize", "threads", "keep_inputs", "fail_on")
+_DEVICE_OPTIONS = (
+    "precision",
+    "rules",
+    "tune",
+    "seed",
+    "sanitize",
+    "threads",
+    "keep_inputs",
+    "fail_on",
+    "waste",
+    "debug_program",
+    "explain_error",
+)
 
 
 class Bench:
@@ -61,8 +74,15 @@ class Bench:
 
     def run_afresh(self, parameters: Mapping[str, Any], tune: bool = False, **options: Any) -> BenchResult:
         """Run on a new `Device(**options)`. Tuned, the result is never slower than the default."""
+        if tune and options.get("debug_program") is not None:
+            return self._debug_tuned(parameters, options)
         result = self.run_on(Device(tune=tune, **options), parameters)
-        if not tune or is_surely_no_slower(result.about["tuning"], result.time_ns):
+        return self._no_slower_than_default(result, parameters, options) if tune else result
+
+    def _no_slower_than_default(
+        self, result: BenchResult, parameters: Mapping[str, Any], options: dict[str, Any]
+    ) -> BenchResult:
+        if is_surely_no_slower(result.about["tuning"], result.time_ns):
             return result
         default = self.run_on(Device(**options), parameters)
         if result.time_ns <= default.time_ns:
@@ -70,6 +90,14 @@ class Bench:
         for about in (default.about, default.engine.op_log.about):
             about["tuning"] = [default_won(default.time_ns)]
         return default
+
+    def _debug_tuned(self, parameters: Mapping[str, Any], options: dict[str, Any]) -> BenchResult:
+        """The tuned run and the default compete in silence, and only the winner runs again to be shown."""
+        hushed = options | {"debug_program": NO_PROGRAM}
+        tuned = self.run_on(Device(tune=True, **hushed), parameters)
+        result = self._no_slower_than_default(tuned, parameters, hushed)
+        self.run_on(Device(tune=result is tuned, **options), parameters)
+        return result
 
 
 def _finite(value: Any) -> bool:
@@ -93,7 +121,8 @@ def run(
     """Run a bench, given as itself, by name, or as "FILE.py[:NAME]", on a fresh device.
 
     Keywords are the bench's parameters, or else the device's options: `precision`, `rules`, `tune`,
-    `seed`, `sanitize`, `fail_on`, `threads` and `keep_inputs`. A bench that has a parameter of the same name gets it.
+    `seed`, `sanitize`, `fail_on`, `waste`, `debug_program`, `explain_error`, `threads` and `keep_inputs`.
+    A bench that has a parameter of the same name gets it.
     To give both, or a parameter named like one of this function's, put the bench's in `parameters`.
     """
     found = (

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from hw_models.chip import MOST_CHIPS
 from hw_models.chip_file import DEFAULT_CHIP, ChipLike, load_chip
 from hw_models.machine import TIMING_MODEL_VERSION, ChipMachine
 from sim_engine.data_executor import check_tolerances
+from sim_engine.debugging.programs import ProgramLike
 from sim_engine.dtypes import DType, as_dtype
 from sim_engine.engine import Engine
 from sim_engine.errors import InputError
@@ -27,6 +29,7 @@ from sim_engine.tensors import Buffer, TensorView, contiguous_strides
 
 from ..precision import PlanLike, PrecisionResolver
 from ..rules import RuleSelector, RulesLike
+from ..tracing.debugger import Debugger
 from ..tracing.launch import trace_launch
 from ..triton_support import takeover
 from .choosing import Chooser, Config
@@ -54,7 +57,9 @@ class Device:
     not even for host arrays. `sanitize` looks for faults in the kernels. `keep_inputs` keeps every host
     array's values in the log, however large, so that it can be saved and replayed. `precision` is a
     precision plan, `rules` overrides rule tables, and `tune` makes `choose` search by simulated time.
-    `fail_on` names kinds of warning that fail the run.
+    `fail_on` names kinds of warning that fail the run. `waste` adds the waste finder's findings.
+    `debug_program` shows that program's values to `print` and `breakpoint()`, and `explain_error` ranks the
+    kernels' lines by their rounding error; both imply `verify_data`.
     """
 
     def __init__(
@@ -72,7 +77,14 @@ class Device:
         rules: RulesLike | None = None,
         tune: bool = False,
         fail_on: Iterable[str] | str = (),
+        waste: bool = False,
+        debug_program: ProgramLike | None = None,
+        explain_error: bool = False,
     ) -> None:
+        if debug_program is not None or explain_error:
+            if timing_only:
+                raise InputError("debug_program and explain_error need values. Leave out timing_only.")
+            verify_data, keep_inputs = True, keep_inputs or explain_error
         if verify_data and timing_only:
             raise InputError("verify_data and timing_only contradict each other. Give one of them.")
         if not isinstance(seed, int) or seed < 0:
@@ -85,7 +97,12 @@ class Device:
             seed,
         )
         self.engine = Engine(ChipMachine(self.chip), threads)
-        self.review = Review(self.engine, sanitize, fail_on)
+        self.review = Review(self.engine, sanitize, fail_on, waste)
+        self._explains_error = explain_error
+        self._debugger: Debugger | None = None
+        if debug_program is not None:
+            self._debugger = Debugger(debug_program, self, self.engine.memory_store)
+            self.engine.executor.watchers.append(self._debugger.watcher_for)
         self.about = self.engine.op_log.about
         self.about |= {
             "chip": self.chip.model_dump(mode="json"),
@@ -274,7 +291,9 @@ class Device:
             "unused_rules": self.rules.unused_files(),
             "tuning": list(self._chooser.tuned.values()) if self.tune else None,
         }
-        return make_result(self.review)
+        if self._debugger:
+            self._debugger.check_found(self.engine.op_log.launches)
+        return make_result(self.review, self._explains_error)
 
     def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output]) -> Output:
         """Return `launch(config)` for the first candidate that fits the chip or, when tuning, the fastest.
@@ -365,7 +384,10 @@ class Device:
                 self.engine.replay()
             self.tentative.catch_up()
             began = time.perf_counter()
-            if self._launch_cache is None or key is None or arrays:
+            if self._debugger:
+                is_trial = trial or self.tentative.in_trial
+                kernel, timings = self._debugger.trace(partial(trace, views), is_trial), None
+            elif self._launch_cache is None or key is None or arrays:
                 kernel, timings = trace(views), None
             else:
                 kernel, timings = self._launch_cache.trace(
@@ -382,7 +404,7 @@ class Device:
             self._writers |= dict.fromkeys(written, kernel.name)
             return launch.time_ns
         finally:
-            if arrays or (self.verify_data and not self.tentative.in_attempt):
+            if arrays or self.host_arrays.in_use or (self.verify_data and not self.tentative.in_attempt):
                 self.host_arrays.finish(written)
 
     def trace(
@@ -404,7 +426,7 @@ class Device:
             )
         self.use_chips(max(listed) + 1)
         kernel = trace_launch(
-            name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count, listed, pinned
+            name, grid, body, self, self.chip.matrix.tf32, self.chip.pe.count, listed, pinned, self._debugger
         )
         kernel.system_chips = self.chip_count
         return kernel

@@ -1,22 +1,30 @@
 """What a run found. Everything here is read from the op log and its replay."""
 
+import importlib.util
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hw_models.chip import Chip
 from hw_models.machine import ChipMachine
+from sim_engine.debugging import rounding_error
+from sim_engine.debugging.programs import ProgramLike
+from sim_engine.debugging.values import ValueFinder
 from sim_engine.engine import Engine
 from sim_engine.errors import InputError
 from sim_engine.files import StrPath
 from sim_engine.findings import Finding
-from sim_engine.op_log import OpLog
+from sim_engine.op_log import Launch, OpLog
+from sim_engine.rounding import Array
 from sim_engine.statistics import Statistics, combine
 from sim_engine.units import PS_PER_NS
 from sim_engine.verification import Check
+from sim_engine.waste.stakes import Waste
 
+from ..reports.rounding import ErrorAnalysis
 from .launch_results import LaunchResult, figures
 from .review import Review
 from .unused import find_unused_files
@@ -33,7 +41,9 @@ class BenchResult:
     findings: list[Finding]
     waived: list[Finding]
     about: dict[str, Any]  # the chip, the bench, its parameters and what was assumed
+    review: Review
     host: dict[str, float] = field(default_factory=dict)
+    error_analysis: ErrorAnalysis | None = None  # if the run asked for it
 
     @property
     def time_ns(self) -> float:
@@ -69,6 +79,48 @@ class BenchResult:
     def hbm_write_bytes(self) -> int:
         return self.statistics.counts["hbm_write_bytes"]
 
+    def values(
+        self,
+        line: int,
+        program: ProgramLike = 0,
+        iteration: int = 0,
+        *,
+        name: str | None = None,
+        launch: int | str | None = None,
+        file: StrPath | None = None,
+        part: str = "value",
+    ) -> Array:
+        """What a kernel's line assigned or stored in one program, recomputed from the log.
+
+        `iteration` counts the times that the program ran the line; -1 is the last. `name` picks one of
+        the line's variables, ops or tensors. `launch` is a position in `launches` or a kernel's name: by
+        default, the first that has the line. `part` may be "offsets" or "mask" for a load or store.
+        """
+        return self._value_finder.find(line, program, iteration, name, launch, file and str(file), part)
+
+    def waste(self) -> list[Waste]:
+        """Work that the kernels need not do, by line, with the most time at stake first."""
+        return self.review.waste(self._whole_log("result.waste").launches)
+
+    def explain_error(self) -> ErrorAnalysis:
+        """The kernels' lines, ranked by the rounding error that they add."""
+        return self.error_analysis or ErrorAnalysis(
+            **vars(rounding_error.explain_error(self._whole_log("the analysis of error")))
+        )
+
+    @cached_property
+    def _value_finder(self) -> ValueFinder:
+        return ValueFinder(self._whole_log("result.values"), _is_installed)
+
+    def _whole_log(self, asker: str) -> OpLog:
+        """As it was when this result was made: the device may have gone on since."""
+        log = self.engine.op_log
+        if self.review.forgotten:
+            raise InputError(f"{asker} needs the ops that dev.forget_launches has dropped. Keep the log.")
+        launches = [i for i, entry in enumerate(log.entries) if isinstance(entry, Launch)]
+        stop = launches[len(self.launches)] if len(launches) > len(self.launches) else None
+        return OpLog(log.entries[:stop], log.about)
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which `docs/results.md` describes. Only `host` differs between equal runs."""
         return {
@@ -82,13 +134,17 @@ class BenchResult:
             "launches": [launch.to_dict() for launch in self.launches],
             **{"bench": None, "parameters": {}, "assumed": [], "ignored_options": []},
             **self.about,
+            **({"error_analysis": _strict_json(asdict(self.error_analysis))} if self.error_analysis else {}),
             "host": self.host,
         }
 
     def __str__(self) -> str:
         from ..reports.verdict import format_verdict
 
-        return format_verdict(self)
+        parts = [format_verdict(self)]
+        if self.review.asked_waste and not any(isinstance(x, Waste) for x in self.findings):
+            parts.append("no waste was found")
+        return "\n\n".join([*parts, str(self.error_analysis)] if self.error_analysis else parts)
 
     def __repr__(self) -> str:
         return f"BenchResult(time_ns={self.time_ns}, verified={self.verified}, ok={self.ok})"
@@ -98,34 +154,52 @@ def _strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are spelled out."""
     if isinstance(value, dict):
         return {key: _strict_json(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return list(value)
+    if isinstance(value, tuple | list):
+        return list(map(_strict_json, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def make_result(review: Review) -> BenchResult:
+def _is_installed(file: str) -> bool:
+    """Whether a kernel's file is a library's, and not the user's own."""
+    specs = filter(None, map(importlib.util.find_spec, ("tapein", "tapein_kernels")))
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    path = Path(file)
+    return any(map(path.is_relative_to, folders)) or not {"site-packages", "dist-packages"}.isdisjoint(
+        path.parts
+    )
+
+
+def make_result(review: Review, explain_error: bool = False) -> BenchResult:
     engine = review.engine
     findings, waived = review.findings(list(find_unused_files(engine.op_log.about)))
-    return BenchResult(
+    result = BenchResult(
         engine,
         [*review.forgotten.values(), *map(LaunchResult, engine.op_log.launches)],
         list(engine.executor.checks),
         findings,
         waived,
         dict(engine.op_log.about),
+        review,
         {"phase1_s": engine.phase1_s, "phase2_s": engine.phase2_s},
     )
+    return replace(result, error_analysis=result.explain_error()) if explain_error else result
 
 
-def replay(path: StrPath, sanitize: bool = True, fail_on: Sequence[str] = ()) -> BenchResult:
+def replay(
+    path: StrPath,
+    sanitize: bool = True,
+    fail_on: Sequence[str] = (),
+    waste: bool = False,
+    explain_error: bool = False,
+) -> BenchResult:
     """Verify again from a saved log alone. Its times are the saved ones."""
     log, fail_on = OpLog.load(path), sorted(known_kinds(fail_on, "--fail-on"))
     try:
         engine = Engine(ChipMachine(Chip.model_validate(log.about["chip"])), op_log=log)
-        review = Review(engine, sanitize, fail_on)
+        review = Review(engine, sanitize, fail_on, waste)
         if log.has_goldens:
             engine.replay()
-        result = make_result(review)
+        result = make_result(review, explain_error)
         result.to_dict()
     except (LookupError, ValueError, TypeError, AttributeError, AssertionError, MemoryError) as error:
         raise InputError(

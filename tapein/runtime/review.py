@@ -1,25 +1,37 @@
 """Gathering a run's findings, and applying waivers and `--fail-on` to them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from sim_engine.engine import Engine
 from sim_engine.findings import Finding, merge_findings
 from sim_engine.op_log import Launch
 from sim_engine.sanitizer.sanitizer import Sanitizer
 from sim_engine.units import format_bytes
+from sim_engine.waste import stakes
+from sim_engine.waste.finder import find_waste
+from sim_engine.waste.idle import MatrixArray
+from sim_engine.waste.stakes import Waste, total_by_line
 
 from .launch_results import LaunchResult
 from .waivers import known_kinds, project_waivers, reason_to_waive
 
+Found = TypeVar("Found", bound=Finding)
+
 
 class Review:
-    def __init__(self, engine: Engine, sanitize: bool = True, fail_on: Iterable[str] | str = ()) -> None:
+    def __init__(
+        self, engine: Engine, sanitize: bool = True, fail_on: Iterable[str] | str = (), waste: bool = False
+    ) -> None:
         """Make it before the first replay, which the sanitizer must watch."""
         self.engine, self.fail_on = engine, known_kinds(fail_on, "--fail-on")
         self.sanitizer = Sanitizer(engine.op_log) if sanitize else None
         self.forgotten: dict[object, LaunchResult] = {}  # equal launches share an entry
         self._spilled: list[Finding] = []
+        # Naming a kind of waste in `fail_on` asks for that kind.
+        self.asked_waste = frozenset(stakes.KINDS) if waste else self.fail_on.intersection(stakes.KINDS)
+        self._forgotten_waste: list[Waste] = []
         if self.sanitizer:
             engine.executor.watchers.append(self.sanitizer.watcher_for)
 
@@ -31,6 +43,8 @@ class Review:
             key = result.name, result.grid, repr(result.constants)
             self.forgotten[key] = result.forgotten(self.forgotten.get(key))
         self._spilled = merge_findings([*self._spilled, *(x for launch in launches for x in _spills(launch))])
+        if self.asked_waste:
+            self._forgotten_waste = self._waste_in(launches)
         if self.sanitizer:
             self.sanitizer.forget()
         self.engine.drop_entries()
@@ -45,18 +59,31 @@ class Review:
         ]
         launches = self.engine.op_log.launches
         found += [*self._spilled, *(finding for launch in launches for finding in _spills(launch))]
+        if self.asked_waste:
+            found += [x.with_stake() for x in self._waste_in(launches) if x.kind in self.asked_waste]
         if not launches and not self.forgotten:
             message = (
                 "no kernel was launched, so nothing was timed or verified. Launch one with kernel[grid](...)."
             )
             found = [*others, Finding("no_launch", "error", "", 0, message)]
         judged = self._with_waivers(found)
-        promoted = (
-            replace(x, severity="error") if x.kind in self.fail_on else x for x in judged if not x.waived
-        )
-        return merge_findings(promoted), merge_findings(x for x in judged if x.waived)
+        return merge_findings(self._standing(judged)), merge_findings(x for x in judged if x.waived)
 
-    def _with_waivers(self, findings: list[Finding]) -> list[Finding]:
+    def waste(self, launches: Sequence[Launch]) -> list[Waste]:
+        """Of every kind, unless it is waived."""
+        return self._standing(self._with_waivers([x.with_stake() for x in self._waste_in(launches)]))
+
+    def _waste_in(self, launches: Sequence[Launch]) -> list[Waste]:
+        matrix = self.engine.op_log.about["chip"]["matrix"]
+        array = MatrixArray(
+            matrix["rows"], matrix["cols"], matrix["dataflow"], matrix.get("skips_padding", True)
+        )
+        return total_by_line([*self._forgotten_waste, *find_waste(launches, array)])
+
+    def _standing(self, judged: list[Found]) -> list[Found]:
+        return [replace(x, severity="error") if x.kind in self.fail_on else x for x in judged if not x.waived]
+
+    def _with_waivers(self, findings: list[Found]) -> list[Found]:
         """The log remembers the reasons, so that a replay needs no source."""
         if not findings:
             return []

@@ -13,8 +13,9 @@ from sim_engine.errors import InputError, suggest
 from sim_engine.files import read_text
 from sim_engine.findings import Finding
 from sim_engine.sanitizer.sanitizer import ERRORS, WARNINGS
+from sim_engine.waste import stakes
 
-KINDS = (*ERRORS, *WARNINGS, "register_spill", "device_assert", "steering_mismatch")
+KINDS = (*ERRORS, *WARNINGS, *stakes.KINDS, "register_spill", "device_assert", "steering_mismatch")
 _COMMENT = re.compile(r"#\s*tapein\s*:\s*ignore\s*\[([^\]]*)\](.*)", re.IGNORECASE)
 _ENTRY_KEYS = ("kind", "file", "line", "reason")
 _LONGEST_STATEMENT = 20  # lines

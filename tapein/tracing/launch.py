@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from sim_engine.program import Group, TracedKernel
 from sim_engine.progress import report_progress
 from sim_engine.rounding import Array
 from sim_engine.tensors import Buffer
+from sim_engine.uses import needed_values
 
-from .graph import Diverged, NeedsTurns
+from .graph import Diverged, NeedsTurns, Node
 from .lowering import lower
 from .steering import Evaluator, Memory
 from .tracer import KERNEL_MARK, MOST_OPS, LaunchContext, Tracer, current
+
+if TYPE_CHECKING:
+    from .debugger import Debugger
 
 MOST_PROGRAMS = 1 << 24
 # A small group that keeps splitting is traced faster one program at a time.
@@ -32,6 +37,7 @@ def trace_launch(
     pe_count: int,
     chips: tuple[int, ...] = (0,),
     pinned: bool = False,
+    debugger: "Debugger | None" = None,
 ) -> TracedKernel:
     """`body` runs the kernel once for whichever group is being traced. Each of `chips` runs the whole grid."""
     count = math.prod(grid) * len(chips)
@@ -42,6 +48,8 @@ def trace_launch(
     barrier = Buffer("barrier", 0, 4, homes=(((chips[0], 0),),), is_semaphore=True)
     launch = LaunchContext(name, grid, Evaluator(memory, alone=count == 1), tf32, len(chips), barrier)
     kernel = TracedKernel(name, grid, [], chips=chips, pinned=pinned)
+    if debugger:
+        debugger.note(launch, chips, body)
     try:
         kernel.groups = _trace_groups(launch, count, body)
     except NeedsTurns:
@@ -49,7 +57,7 @@ def trace_launch(
 
         launch = replace(launch, evaluate=Evaluator(memory, alone=True))
         kernel.groups, kernel.cooperative = (
-            trace_in_turns(launch, kernel, pe_count, partial(_run, body)),
+            trace_in_turns(launch, kernel, pe_count, partial(run_body, body)),
             True,
         )
     return kernel
@@ -65,8 +73,8 @@ def _trace_groups(launch: LaunchContext, count: int, body: Callable[[], object])
         launch.evaluate.begin_group(len(programs))
         tracer = Tracer(launch, programs)
         try:
-            _run(body, tracer)
-            ops, _ = lower(tracer.nodes, launch.evaluate)
+            run_body(body, tracer)
+            ops, indices = lower(tracer.nodes, launch.evaluate)
         except Diverged as diverged:
             restless = splits >= _RESTLESS_SPLITS and len(programs) <= _RESTLESS_SIZE
             pending += [
@@ -74,10 +82,20 @@ def _trace_groups(launch: LaunchContext, count: int, body: Callable[[], object])
             ]
             continue
         groups.append(Group(programs, ops))
+        if tracer.has_branched_on_data:
+            _mark_last_steering(groups[-1], indices)
         traced, op_count = traced + len(programs), op_count + len(programs) * len(ops)
         if op_count > MOST_OPS:
             tracer.refuse_size(f"at least {op_count:,} ops, more than {MOST_OPS:,}")
     return sorted(groups, key=lambda group: group.programs[0])
+
+
+def _mark_last_steering(group: Group, indices: dict[Node, int]) -> None:
+    """A load that decides that nothing more runs guards no op, yet it has steered."""
+    needed = needed_values(group)
+    for node, index in indices.items():
+        if node.name == "load" and index not in needed:
+            group.ops[index].steered = node.value
 
 
 def _parts(programs: Array, labels: Array) -> list[Array]:
@@ -85,7 +103,7 @@ def _parts(programs: Array, labels: Array) -> list[Array]:
     return np.split(programs[order], np.flatnonzero(labels[order][1:] != labels[order][:-1]) + 1)
 
 
-def _run(body: Callable[[], object], tracer: Tracer) -> None:
+def run_body(body: Callable[[], object], tracer: Tracer) -> None:
     """Whatever goes wrong inside the kernel comes out with the kernel's line."""
     token = current.set(tracer)
     try:
@@ -104,6 +122,7 @@ def _run(body: Callable[[], object], tracer: Tracer) -> None:
         raise KernelError(f"{type(error).__name__}: {error}{_hint(error)}", *_kernel_line(error)) from error
     finally:
         current.reset(token)
+        tracer.leave()
 
 
 def _kernel_line(error: BaseException) -> tuple[str, int]:

@@ -57,6 +57,7 @@ class LaunchContext:
     # Set while programs take turns: let the others run, until the given condition holds if there is one.
     take_turn: Callable[[Callable[[], bool] | None, str], None] | None = None
     counts: Counter[tuple[Buffer, int]] = field(default_factory=Counter)  # of semaphores, meanwhile
+    is_hushed: bool = False  # a program is being debugged, in a run of its own
 
 
 class Tracer:
@@ -90,6 +91,14 @@ class Tracer:
                 frame = frame.f_back
             self._frame = frame
         return self._frame or sys._getframe(1)
+
+    def leave(self) -> None:
+        """A frame that is kept would keep alive the stack of whoever launched the kernel, and its tensors."""
+        self._frame = None
+
+    def shown(self, node: Node) -> Array | None:
+        """The node's real value, in the run of a program that is being debugged."""
+        return None
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a kernel function from inside another. Each place that calls it gets its own sites."""
@@ -170,6 +179,10 @@ class Tracer:
         if node.from_memory and node not in self._guards:
             self._guards = (*self._guards[-3:], node)
         return value
+
+    @property
+    def has_branched_on_data(self) -> bool:
+        return bool(self._guards)
 
     def agreed(self, column: Array) -> Any:
         """The one value of `column`. If programs differ, the group splits and is traced again."""

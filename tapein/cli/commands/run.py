@@ -1,10 +1,12 @@
 """`tapein run` and `tapein replay`."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
 from sim_engine.files import check_writable
+from sim_engine.progress import listening
 
 from .. import options
 from ..output import finish, working
@@ -20,6 +22,9 @@ def run_bench(
     verify_data: options.VerifyData = False,
     no_sanitize: options.NoSanitize = False,
     fail_on: options.FailOn = None,
+    waste: options.Waste = False,
+    debug_program: options.DebugProgram = None,
+    explain_error: options.ExplainError = False,
     seed: options.Seed = 0,
     precision: options.Precision = None,
     rules: options.Rules = None,
@@ -39,7 +44,8 @@ def run_bench(
 
     if save_log is not None:
         check_writable(save_log)
-    with working(as_json):
+    # A progress bar would draw over the debugger's prompt.
+    with working(as_json), nullcontext() if debug_program is None else listening(lambda *progress: None):
         result = find_bench(bench).run_afresh(
             options.parse_pairs(parameters, "-p"),
             chip=chip,
@@ -47,6 +53,9 @@ def run_bench(
             overrides=options.parse_pairs(overrides, "--set"),
             sanitize=not no_sanitize,
             fail_on=fail_on or (),
+            waste=waste,
+            debug_program=debug_program,
+            explain_error=explain_error,
             seed=seed,
             precision=precision,
             rules=rules,
@@ -62,13 +71,15 @@ def replay_log(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A log from 'tapein run --save-log'.")],
     no_sanitize: options.NoSanitize = False,
     fail_on: options.FailOn = None,
+    waste: options.Waste = False,
+    explain_error: options.ExplainError = False,
     as_json: options.Json = False,
 ) -> None:
     """Verify again, from a saved op log alone."""
     from ...runtime.result import replay
 
     with working(as_json):
-        result = replay(file, not no_sanitize, fail_on or ())
+        result = replay(file, not no_sanitize, fail_on or (), waste, explain_error)
     finish(result, as_json)
 
 

@@ -110,13 +110,13 @@ def test_symbolic_groups_give_the_lanes_of_concrete_single_programs(seed, monkey
                 found[program] = [np.where(active[row], at[row], -1).tolist() for at, active in listed]
         return found
 
-    def alone(body, tracer, run=launch._run):
+    def alone(body, tracer, run=launch.run_body):
         tracer.agreed(tracer.programs)
         run(body, tracer)
 
     fast = accesses()
     monkeypatch.setattr(folding, "_rule_for", lambda node: None)
-    monkeypatch.setattr(launch, "_run", alone)
+    monkeypatch.setattr(launch, "run_body", alone)
     assert accesses() == fast
 
 

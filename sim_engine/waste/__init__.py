@@ -1,0 +1,1 @@
+"""Finding work that a kernel need not do."""
