@@ -29,15 +29,18 @@ def chip_network(chip: Chip, chip_count: int) -> Network:
     return _chip_network(chip.system.topology, chip_count)
 
 
+def chip_grid(chip_count: int) -> tuple[int, int]:
+    """Rows and columns of a mesh or torus of chips: the squarest grid that they fill, numbered row by row."""
+    rows = max(side for side in range(1, math.isqrt(chip_count) + 1) if chip_count % side == 0)
+    return rows, chip_count // rows
+
+
 @lru_cache(maxsize=8)
 def _chip_network(topology: str, chip_count: int) -> Network:
-    """Chips are routed as PEs are. A mesh or torus is the squarest grid that they fill."""
+    """Chips are routed as PEs are."""
     if chip_count == 1:
         return Network("mesh", (1, 1), 1, 0)
-    rows = max(side for side in range(1, math.isqrt(chip_count) + 1) if chip_count % side == 0)
-    return Network(
-        "crossbar" if topology == "switch" else topology, (rows, chip_count // rows), chip_count, 0
-    )
+    return Network("crossbar" if topology == "switch" else topology, chip_grid(chip_count), chip_count, 0)
 
 
 class Fabric:

@@ -27,6 +27,15 @@ def _finish(
 
 
 @tapein.jit
+def _snake(place: tl.tensor, CHIPS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """The chip at a place on the ring, or the other way round. On a grid, every other row runs backwards."""
+    place %= CHIPS
+    if COLS < CHIPS:
+        place += place // COLS % 2 * (COLS - 1 - place % COLS * 2)
+    return place
+
+
+@tapein.jit
 def ring_kernel(
     x: tl.tensor,
     residual: tl.tensor,
@@ -39,6 +48,7 @@ def ring_kernel(
     size: int,
     chunk: int,
     CHIPS: tl.constexpr,
+    COLS: tl.constexpr,
     REDUCE: tl.constexpr,
     GATHER: tl.constexpr,
     MATH: tl.constexpr,
@@ -50,8 +60,9 @@ def ring_kernel(
     """
     me, ring, rings = tl.chip_id().to(tl.int64), tl.program_id(0), tl.num_programs(0)
     way = 1 + (ring % 2) * (CHIPS - 2)  # 1 or -1, modulo CHIPS
-    own = me * rings + ring
-    after, before = (me + way) % CHIPS * rings + ring, (me + CHIPS - way) % CHIPS * rings + ring
+    place, own = _snake(me, CHIPS, COLS), me * rings + ring
+    after = _snake(place + way, CHIPS, COLS) * rings + ring
+    before = _snake(place + CHIPS - way, CHIPS, COLS) * rings + ring
     x += me * x_pitch
     out += me * (size if GATHER else chunk)
     if residual is not None:
@@ -64,7 +75,7 @@ def ring_kernel(
         first = ring.to(tl.int64) * share + start
         live = lanes < tl.minimum(share - start, chunk - first)
         for step in tl.static_range(FIRST, LAST + 1):
-            base = (me + (2 * CHIPS - 1 - step) * way) % CHIPS * chunk + first
+            base = _snake(place + (2 * CHIPS - 1 - step) * way, CHIPS, COLS) * chunk + first
             held = live & (lanes < size - base)
             if step < CHIPS:
                 mine = tl.load(x + (base if REDUCE else first) + lanes, held, 0)
@@ -142,7 +153,7 @@ def push_kernel(
     if not SCATTER:
         block = tl.load(x + offsets, live, 0).to(MATH)
     for shift in tl.static_range(1, CHIPS + 1):
-        peer = (me + shift) % CHIPS
+        peer = tl.cast(shift - 1, tl.int64) if arrived is None else (me + shift) % CHIPS
         if SCATTER:
             wanted = peer * chunk + offsets
             block = tl.load(x + wanted, live & (wanted < size), 0).to(MATH)

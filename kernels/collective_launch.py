@@ -63,6 +63,13 @@ def _rings_to_fill_links(chip: Chip, block_bytes: int) -> int:
     return 2 * math.ceil(4 * step_ns * system.link_gb_s / block_bytes)
 
 
+def _grid_cols(dev: tapein.Device, chips: tuple[int, ...]) -> int:
+    """The width of the grid if the chips are whole rows of one, so that a ring can wind through neighbours."""
+    cols = tapein.chip_grid(dev.chip_count)[1]
+    whole_rows = chips == tuple(range(len(chips))) and len(chips) % cols == 0
+    return cols if whole_rows and dev.chip.system.topology in ("mesh", "torus") else len(chips)
+
+
 def launch_ring(job: Exchange, few_pes: bool) -> None:
     dev, devices = job.x.device, len(job.chips)
     chip, mailbox_bytes = available_chip(dev), SLOTS.value * job.itemsize
@@ -86,6 +93,7 @@ def launch_ring(job: Exchange, few_pes: bool) -> None:
         ring_kernel[(rings,)](
             *(job.x, job.residual, job.out, mailbox, arrived, emptied, *job.pitches, job.size, job.chunk),
             CHIPS=devices,
+            COLS=_grid_cols(dev, job.chips),
             REDUCE=job.operator != "allgather",
             GATHER=job.operator != "reduce_scatter",
             MATH=job.math,

@@ -125,7 +125,7 @@ def _run(
 def _context(operator: str, x: Tensor) -> dict[str, object]:
     chip, devices = x.device.chip, len(x)
     system, nbytes = chip.system, math.prod(x.shape[1:]) * x.itemsize
-    # What one step of a ring costs in bytes: a block and then its signal cross to the next chip.
+    # The bytes that a link moves in the latency of a ring's step: a block crosses, and then its signal.
     hops = 2 if system.topology == "switch" else 1
     step_bytes = 2 * hops * max(system.link_latency_ns, 1) * system.link_gb_s * system.link_efficiency
     return {
@@ -135,5 +135,5 @@ def _context(operator: str, x: Tensor) -> dict[str, object]:
         "dtype": x.dtype,
         "topology": system.topology,
         "has_registers": chip.register_bytes > 0,
-        "latencies": nbytes / step_bytes,
+        "step_latencies": nbytes * (devices if operator == "allgather" else 1) / step_bytes,
     }

@@ -2,8 +2,9 @@
 
 from hw_models.chip import Chip
 from hw_models.chip_file import load_chip
+from hw_models.fabric import chip_grid
 from sim_engine.dtypes import as_dtype
-from sim_engine.errors import DeadlockError, DoesNotFitError, InputError, KernelError, LimitError, TapeinError
+from sim_engine.errors import DeadlockError, DoesNotFitError, InputError, KernelError, LimitError, TapeinError, suggest
 from sim_engine.findings import Finding
 from sim_engine.progress import report_progress
 
@@ -14,6 +15,7 @@ from .runtime.benches import Bench, bench, run
 from .runtime.device import Device
 from .runtime.kernel import Kernel, jit
 from .runtime.launch_results import LaunchResult
+from .runtime.models import model
 from .runtime.parameters import DTypeName, FloatName, Size
 from .runtime.placement import Placement, hbm, replicated, sharded, tcm
 from .runtime.result import BenchResult, replay
@@ -44,16 +46,19 @@ __all__ = [
     "autotune",
     "bench",
     "cdiv",
+    "chip_grid",
     "constexpr_function",
     "hbm",
     "heuristics",
     "jit",
     "load_chip",
+    "model",
     "next_power_of_2",
     "replay",
     "replicated",
     "report_progress",
     "run",
     "sharded",
+    "suggest",
     "tcm",
 ]
