@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tapein import Device, InputError, Kernel, Tensor, as_dtype, cdiv
-from tapein.estimates import Costs
+from tapein.estimates import Costs, available_chip
 from tapein.precision import StepPrecision
 
 from .attention_estimate import Tiling
@@ -161,7 +161,9 @@ def launch_attention(
             dev.free(lse)
 
     sized = replace(job, seq_kv=max(job.seq_kv, 1))
-    dev.choose(tilings(Costs(dev.chip), sized, style, variant == "split", block_q, block_kv), launch)
+    dev.choose(
+        tilings(Costs(available_chip(dev)), sized, style, variant == "split", block_q, block_kv), launch
+    )
 
 
 def _select(dev: Device, job: Job) -> tuple[str, str]:
@@ -180,6 +182,6 @@ def _select(dev: Device, job: Job) -> tuple[str, str]:
 
 def _merge(partial: Tensor, lse: Tensor, out: Tensor, job: Job) -> None:
     splits = lse.shape[3]
-    blocks = merge_blocks(out.device.chip, job, splits)
+    blocks = merge_blocks(available_chip(out.device), job, splits)
     grid = cdiv(out.size // job.val_dim, blocks[0]), cdiv(job.val_dim, blocks[2])
     attention_merge_kernel[grid](partial, lse, strided(out), splits, job, *blocks)

@@ -79,6 +79,7 @@ def gemm(
     residual: Tensor | None = None,
     residual_first: bool = False,
     scale: Tensor | float | None = None,
+    gate: Tensor | None = None,
     out: Tensor | None = None,
     block_m: int | None = None,
     block_n: int | None = None,
@@ -88,9 +89,9 @@ def gemm(
     name: str | None = None,
     precision: dict[str, Any] | None = None,
 ) -> Tensor:
-    """activation(a[..., m, k] @ b[..., k, n] * scale + bias) + residual, for views of any strides.
+    """activation(a[..., m, k] @ b[..., k, n] * scale + bias) * gate + residual, for views of any strides.
 
-    Batch axes broadcast as in NumPy; `scale`, `bias` and `residual` broadcast to the result. With
+    Batch axes broadcast as in NumPy; `scale`, `bias`, `gate` and `residual` broadcast to the result. With
     `residual_first`, the residual is added before the activation. `b` may be narrower than `a`.
     """
     shape = _result_shape(a, b)
@@ -98,7 +99,7 @@ def gemm(
         "gemm", a, out, name, precision, scale is not None or activation not in (None, "relu")
     )
     out = output_tensor("gemm", out, a, shape, step.output, name or "c")
-    epilogue = Epilogue(out, scale, bias, residual, activation, residual_first).checked("gemm")
+    epilogue = Epilogue(out, scale, bias, residual, activation, residual_first, gate).checked("gemm")
     multiply(a, b, epilogue, step, Wishes(block_m, block_n, block_k, num_stages, split_k))
     return out
 

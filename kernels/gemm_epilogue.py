@@ -11,7 +11,7 @@ from .gemm_product import Finish
 
 
 class Epilogue(NamedTuple):
-    """activation(sums * scale + bias) + residual. With `residual_first`, the activation comes last.
+    """activation(sums * scale + bias) * gate + residual. With `residual_first`, the activation comes last.
 
     In a kernel, each tensor is a pair of a pointer and strides, with None for the axes it repeats along,
     and `residual_first` is None when false, since a bool would be known only at run time.
@@ -23,6 +23,7 @@ class Epilogue(NamedTuple):
     residual: Any = None
     activation: Any = None
     residual_first: Any = False
+    gate: Any = None
 
     def checked(self, operator: str) -> "Epilogue":
         """With every tensor broadcast to the output's shape."""
@@ -59,9 +60,9 @@ class Epilogue(NamedTuple):
         temporary = self.out.itemsize * narrows
         if self.activation not in (None, "relu", "relu6"):
             plain, special, temporary = plain + 3, 1 if self.activation == "gelu" else 2, 12
-        if self.residual is not None:
-            loaded = self.residual.itemsize
-            plain, temporary = plain + 2, max(temporary, 4) + loaded
+        for tensor in (x for x in (self.gate, self.residual) if x is not None):
+            loaded += tensor.itemsize
+            plain, temporary = plain + 2, max(temporary, 4) + tensor.itemsize
         if as_dtype(accumulator).itemsize < 4:
             temporary += 4
         return Finish(plain + narrows, special, temporary, loaded)
@@ -147,6 +148,8 @@ def store_finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: t
         total += _fetch(epilogue.residual, index, inside)
     if ACTIVATION is not None:
         total = tl.maximum(total, 0) if total.dtype.is_int() else activate(total, ACTIVATION)
+    if epilogue.gate is not None:
+        total *= _fetch(epilogue.gate, index, inside)
     if epilogue.residual is not None and epilogue.residual_first is None:
         total += _fetch(epilogue.residual, index, inside)
     if KIND.is_int() and total.dtype.is_floating():

@@ -11,7 +11,7 @@ from sim_engine.files import StrPath
 STEP_STAGES = ("input", "math", "accumulator", "output")
 KV_STAGES = ("kv_read", "kv_write")
 STAGES = (*STEP_STAGES, *KV_STAGES)
-SETTINGS = (*STAGES, "activation")
+SETTINGS = (*STAGES, "activation", "weights")
 
 Settings = dict[str, str]
 """Short dtype names, by the names in `SETTINGS`."""

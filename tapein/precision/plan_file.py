@@ -31,6 +31,7 @@ _MEANINGS = {
     **dict.fromkeys(("acc", "accum", "accumulate", "accumulation"), ("accumulator",)),
     **dict.fromkeys(("activations", "dtype"), ("activation",)),
     "compute": ("math",),
+    "weight": ("weights",),
     "kv": KV_STAGES,
 }
 _SECTIONS = {
@@ -170,6 +171,8 @@ class _Reader:
                 self.complain(
                     "unknown_key", where, f"unknown setting '{key}'. {suggest(key, [*SETTINGS, 'kv'])}"
                 )
+            elif stages == ("weights",) and plain_key(value) in ("i4", "int4"):  # no tensor has this dtype
+                self._merge(settings, {"weights": "i4"}, where)
             elif dtype := self._dtype(value, f"{where}.{key}"):
                 self._merge(both if len(stages) > 1 else settings, dict.fromkeys(stages, dtype), where)
         return both | settings

@@ -24,7 +24,7 @@ from .result import BenchResult
 
 ENTRY_POINT_GROUP = "tapein.benches"
 """An entry point names a bench, or a module or package of them."""
-_DEVICE_OPTIONS = (
+DEVICE_OPTIONS = (
     "precision",
     "rules",
     "tune",
@@ -137,7 +137,7 @@ def run(
         given = {"parameters": parameters}
     options = {
         key: keywords.pop(key)
-        for key in _DEVICE_OPTIONS
+        for key in DEVICE_OPTIONS
         if key in keywords and (key not in own or key in given)
     }
     return found.run_afresh(

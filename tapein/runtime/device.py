@@ -118,6 +118,8 @@ class Device:
         self.chip_count = self.chip.system.chips or 1
         self._launch_cache: LaunchCache | None = None
         self._repeat = 1
+        # Makes the tensors that name no place, outside `choose`: it is how a model places its activations.
+        self.allocator: Callable[[tuple[int, ...], object], Tensor] | None = None
         self._tensor_count = 0
         self._writers: dict[Buffer, str] = {}  # the kernel that last wrote each
         self._deferred: list[Callable[[], None]] = []
@@ -144,6 +146,8 @@ class Device:
         self, shape: Shape, dtype: object = "f32", name: str | None = None, on: Placement | None = None
     ) -> Tensor:
         """A tensor lies in chip 0's HBM unless `on` places it, as with `tapein.sharded(range(16))`."""
+        if on is None and self.allocator and not (self.tentative.in_attempt or self.tentative.in_trial):
+            return self.allocator(_checked_shape(shape), dtype)
         return self._allocate(shape, dtype, name, on)
 
     def semaphores(self, shape: Shape = 1, name: str | None = None, on: Placement | None = None) -> Tensor:
@@ -309,9 +313,12 @@ class Device:
 
     @contextmanager
     def repeated(self, count: int) -> Iterator[None]:
-        """Each launch in the block stands for `count` equal ones in time and totals. It is replayed once."""
-        if not isinstance(count, int) or count < 1:
-            raise InputError(f"dev.repeated needs a whole number above zero, not {count!r}.")
+        """Each launch in the block stands for `count` equal ones in time and totals. It is replayed once.
+
+        A count of 0 is for work that runs beside other work: it gives its values, and takes no time.
+        """
+        if not isinstance(count, int) or count < 0:
+            raise InputError(f"dev.repeated needs a whole number, zero or more, not {count!r}.")
         outer, self._repeat = self._repeat, self._repeat * count
         try:
             yield

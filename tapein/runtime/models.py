@@ -8,7 +8,7 @@ from hw_models.chip_file import DEFAULT_CHIP, ChipLike
 from sim_engine.errors import InputError, suggest
 from sim_engine.files import StrPath
 
-from .benches import _DEVICE_OPTIONS
+from .benches import DEVICE_OPTIONS
 from .choosing import default_won, is_surely_no_slower
 from .device import Device
 from .parameters import parameters_of, resolve_parameters
@@ -36,7 +36,7 @@ def model(
     reference = str(model).strip()
     kind = _kind_of(reference)
     front_end = _front_end(kind)
-    device_options = {key: keywords.pop(key) for key in _DEVICE_OPTIONS if key in keywords}
+    device_options = {key: keywords.pop(key) for key in DEVICE_OPTIONS if key in keywords}
     given = {key: value for key, value in keywords.items() if value is not None}
     known = parameters_of(front_end).keys() - {"model"}
     for key in sorted(given.keys() - known):
