@@ -59,12 +59,16 @@ class Network:
 
         `fused` says what its kernels do besides. By default that is its bias, activation, residual and the like.
         """
-        given = (key for key in _FUSIBLE if isinstance(kwargs.get(key), Tensor | str))
-        fused = fused or [kwargs[key] if key == "activation" else key for key in given]
+        present = (key for key in _FUSIBLE if isinstance(kwargs.get(key), Tensor | str))
+        fused = fused or [kwargs[key] if key == "activation" else key for key in present]
         with self.step(name, operator.__name__, fused) as step:
             out = operator(*args, name=step.name, **kwargs)
             step.output = home_of(out)
-        return out
+        given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        # An operator may place its own result, as those that span chips do.
+        return (
+            out if any(x.layout.buffer is out.layout.buffer for x in given) else self.activations.adopt(out)
+        )
 
     @contextmanager
     def step(self, name: str, operator: str, fused: Sequence[str] = ()) -> Iterator[StepResult]:

@@ -1,0 +1,72 @@
+"""Reading the fields of a config.json, and gathering all that is wrong with them into one error."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tapein import InputError
+from tapein.documents import shown
+
+REQUIRED: Any = object()
+_MOST_SIZE = 1 << 24
+
+
+class Fields:
+    """A faulty field reads as a harmless value, so that reading can go on to the others."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", parent: "Fields | None" = None) -> None:
+        self.values, self.prefix = values, prefix
+        self.missing: list[str] = parent.missing if parent else []
+        self.problems: list[str] = parent.problems if parent else []
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self._read(key, {}, {}, "an object", lambda x: isinstance(x, dict)), f"{key}.", self)
+
+    def size(self, key: str, default: Any = REQUIRED, least: int = 1, most: int = _MOST_SIZE) -> Any:
+        def is_size(x: Any) -> bool:
+            return _is_number(x) and x == int(x) and least <= x <= most
+
+        found = self._read(key, default, 2, f"a whole number from {least} to {most:,}", is_size)
+        return found and int(found)
+
+    def number(self, key: str, default: Any = REQUIRED) -> Any:
+        found = self._read(key, default, 2.0, "a number above 0", lambda x: _is_number(x) and x > 0)
+        return found and float(found)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._read(key, default, default, "true or false", lambda x: x in (True, False)))
+
+    def choice(self, key: str, default: str, meanings: Mapping[str, str]) -> str:
+        word = self._read(key, default, default, "text", lambda x: isinstance(x, str)).strip().lower()
+        if word not in meanings:
+            self.refuse(key, f"Use one of {', '.join(meanings)}.")
+        return meanings.get(word, meanings[default])
+
+    def is_null(self, key: str) -> bool:
+        """An explicit null switches off what a family has by default."""
+        return key in self.values and self.values[key] is None
+
+    def refuse(self, key: str, advice: str = "") -> None:
+        self.problems.append(
+            f"{self.prefix}{key} = {shown(self.values[key], 60)} is not modelled. {advice}".strip()
+        )
+
+    def check(self, file: str) -> None:
+        missing = [f"missing {', '.join(dict.fromkeys(self.missing))}. Add each."] if self.missing else []
+        if found := [*missing, *self.problems]:
+            raise InputError(f"{file}: " + "\n  ".join(found))
+
+    def _read(self, key: str, default: Any, stand_in: Any, kind: str, is_valid: Any) -> Any:
+        value = self.values.get(key)
+        if value is None and default is not REQUIRED:
+            return default
+        if value is None:
+            self.missing.append(self.prefix + key)
+        elif is_valid(value):
+            return value
+        else:
+            self.problems.append(f"{self.prefix}{key} must be {kind}, not {shown(value, 60)}.")
+        return stand_in
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30

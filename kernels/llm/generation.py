@@ -1,0 +1,102 @@
+"""Running a job's passes: for their time alone, or with real weights, checking every token's logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tapein import Device, Tensor, as_dtype, report_progress
+
+from ..network import Network
+from .checkpoint import Checkpoint
+from .decoder import Decoder
+from .layout import Layout
+from .passes import Pass, every_pass
+from .reference import Reference
+from .weights import Weights
+
+_F32_TOLERANCE = 1e-4
+_ROUNDINGS = 16
+"""How many steps of the coarsest dtype the logits may be off by, in units of their root mean square."""
+
+
+def time_passes(net: Network, layout: Layout, passes: Sequence[Pass]) -> None:
+    dev, weights = net.dev, Weights(net, layout, None)
+    # One layer stands for many. Were its weights to stay in the chip's cache, so would all of theirs.
+    stays_cached = sum(layout.memory) <= dev.chip.cache.size_mib * 2**20
+    random = np.random.default_rng(dev.seed)
+    for done, step in enumerate(passes):
+        report_progress(step.phase, done, len(passes))
+        ids = net.activations.adopt(dev.zeros((len(step.sequences), step.tokens), "i32", "token_ids"))
+        dev.assume(ids, random.integers(layout.model.vocab, size=ids.shape))
+        Decoder(weights, step).forward(ids, layout.layer_counts)
+        net.keep_only()
+        if not stays_cached:
+            weights.free()
+
+
+@dataclass
+class Agreement:
+    """Between the device's logits and those of the original weights in float32, given the same tokens."""
+
+    tokens: int = 0
+    same_top: int = 0
+    largest_error: float = 0.0
+    squares: float = 0.0
+
+    def add(self, logits: np.ndarray, exact: np.ndarray) -> None:
+        errors = np.abs(logits - exact, dtype=np.float64)
+        errors[~np.isfinite(errors)] = np.finfo(np.float32).max
+        self.tokens += len(logits)
+        self.same_top += int((logits.argmax(axis=1) == exact.argmax(axis=1)).sum())
+        self.largest_error = max(self.largest_error, float(errors.max()))
+        self.squares += float(np.square(errors).mean(axis=1).sum())
+
+    def to_dict(self) -> dict[str, float]:
+        return {
+            "max_logit_error": self.largest_error,
+            "rms_logit_error": (self.squares / self.tokens) ** 0.5,
+            "top1_agreement": self.same_top / self.tokens,
+        }
+
+
+@dataclass
+class Generated:
+    ids: np.ndarray  # [batch, the prompt and then the new tokens]
+    agreement: Agreement = field(default_factory=Agreement)
+    logits: np.ndarray | None = None  # from which the last tokens were picked
+
+
+def generate(net: Network, layout: Layout, checkpoint: Checkpoint, prompts: np.ndarray) -> Generated:
+    """Greedy decoding. The host picks each token from the device's logits, which takes no simulated time."""
+    dev, model, job = net.dev, layout.model, layout.job
+    weights, layers = Weights(net, layout, checkpoint), dict.fromkeys(range(model.layers), 1)
+    references = [Reference(layout, checkpoint, as_held=True)]
+    if layout.is_narrow:
+        references.append(Reference(layout, checkpoint, as_held=False))
+    found = Generated(np.pad(prompts, ((0, 0), (0, job.new_tokens))))
+    for step in every_pass(job):
+        rows, stop = slice(step.sequences.start, step.sequences.stop), step.start + step.tokens
+        report_progress(step.phase, step.start, job.length)
+        given = found.ids[rows, step.start : stop]
+        logits = Decoder(weights, step).forward(
+            net.activations.adopt(dev.tensor(given, "i32", "token_ids")), layers
+        )
+        goldens = [reference.logits(given, step) for reference in references]
+        if logits is not None:
+            _expect(dev, logits, goldens[0])
+            found.logits = logits.numpy().reshape(len(given), -1)[:, : model.vocab]
+            found.ids[rows, stop] = found.logits.argmax(axis=1)
+            found.agreement.add(found.logits, goldens[-1])
+        net.keep_only()
+    return found
+
+
+def _expect(dev: Device, logits: Tensor, golden: np.ndarray) -> None:
+    """The reference has the rounding of weights. That of activations and of the cache can fall either way."""
+    stages = {getattr(step, stage) for step in dev.precision.steps for stage in step.sources}
+    epsilon = max(2.0**-8 * dev.chip.matrix.tf32, *(as_dtype(dtype).epsilon for dtype in stages))
+    size = float(np.sqrt(np.square(golden, dtype=np.float64).mean()))
+    padded = np.pad(golden, ((0, 0), (0, logits[0].size - golden.shape[1]))).reshape(logits.shape)
+    atol = max(_ROUNDINGS * epsilon, _F32_TOLERANCE) * size
+    dev.expect(logits, padded, rtol=0, atol=atol if np.isfinite(atol) else 0)

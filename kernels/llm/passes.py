@@ -1,0 +1,68 @@
+"""The forward passes that a job takes, and the few that can stand for them all."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+CHUNK_TOKENS = 8192
+"""The most that one pass of the prefill takes, as in a server that bounds its activations."""
+_LEAST_SAMPLES, _MOST_SAMPLES = 4, 16
+
+
+class Job(NamedTuple):
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def length(self) -> int:
+        """Of the KV cache. The last token is never fed back."""
+        return self.prompt_tokens + self.new_tokens - 1
+
+
+class Pass(NamedTuple):
+    """Some sequences advance by `tokens`. It stands for `count` passes from each `start` in `starts`."""
+
+    phase: str
+    sequences: range
+    tokens: int
+    emits: bool  # whether it ends with logits
+    starts: tuple[tuple[int, int], ...]
+
+    @property
+    def start(self) -> int:
+        return self.starts[0][0]
+
+    @property
+    def count(self) -> int:
+        return sum(count for _, count in self.starts)
+
+
+def every_pass(job: Job) -> Iterator[Pass]:
+    everyone, together = range(job.batch), max(CHUNK_TOKENS // job.prompt_tokens, 1)
+    for first in everyone[::together]:
+        for start in range(0, job.prompt_tokens, CHUNK_TOKENS):
+            left = job.prompt_tokens - start
+            sequences = everyone[first : first + together]
+            yield Pass("prefill", sequences, min(left, CHUNK_TOKENS), left <= CHUNK_TOKENS, ((start, 1),))
+    for start in range(job.prompt_tokens, job.length):
+        yield Pass("decode", everyone, 1, True, ((start, 1),))
+
+
+def sampled_passes(passes: Iterable[Pass]) -> list[Pass]:
+    """One for each shape. Only attention depends on the start, and it runs at a sample of them."""
+    starts = defaultdict(list)
+    for one in passes:
+        starts[one._replace(sequences=range(len(one.sequences)), starts=())].append(one.start)
+    return [shape._replace(starts=_sample(sorted(found), shape.phase)) for shape, found in starts.items()]
+
+
+def _sample(starts: list[int], phase: str) -> tuple[tuple[int, int], ...]:
+    """The means of equal strata. The more the length grows, the more strata there are."""
+    growth = (starts[-1] - starts[0]) / (starts[-1] + 1) if phase == "decode" else 0
+    wanted = min(max(math.ceil(2 * _MOST_SAMPLES * growth), _LEAST_SAMPLES), _MOST_SAMPLES)
+    strata = np.array_split(starts, min(wanted, len(set(starts))))
+    return tuple((round(stratum.mean()), len(stratum)) for stratum in strata)

@@ -1,0 +1,139 @@
+"""A model's weights and KV caches on the device. Each is made when a pass first needs it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tapein
+from tapein import Tensor
+
+from ..network import Network
+from ..network.matrices import Matrix
+from .checkpoint import Checkpoint
+from .layout import Layout, Product
+from .rotary import rope_tables
+from .shards import Shard
+
+
+class Linear(NamedTuple):
+    matrix: Matrix
+    bias: Tensor | None = None
+
+
+class Weights:
+    """Without a checkpoint they have no values, which only timing allows."""
+
+    def __init__(self, net: Network, layout: Layout, checkpoint: Checkpoint | None) -> None:
+        self.net, self.layout, self.model = net, layout, layout.model
+        self._checkpoint: Any = checkpoint
+        self._made: dict[object, Any] = {}
+        self._tensors: list[Tensor] = []
+
+    def free(self) -> None:
+        """What is asked for next is made anew, and so lies in no cache."""
+        for tensor in self._tensors:
+            self.net.dev.free(tensor)
+        self._made, self._tensors = {}, []
+
+    def embedding(self, chip: int = 0) -> Tensor:
+        shape = self.model.vocab, self.model.hidden
+        return self._tensor("embedding", None, shape, lambda: self._checkpoint.get("embedding"), chip)
+
+    def positions(self) -> Tensor:
+        shape = self.layout.job.length, self.model.hidden
+        return self._tensor("positions", None, shape, lambda: self._checkpoint.get("positions")[: shape[0]])
+
+    def angles(self) -> tuple[Tensor, Tensor]:
+        model, length = self.model, self.layout.job.length
+        tables = cache(partial(rope_tables, model.rope or {}, model.head_dim, length))
+        shape = length, model.head_dim // 2
+        cos = self._tensor("cos", None, shape, lambda: tables()[0], dtype="f32")
+        return cos, self._tensor("sin", None, shape, lambda: tables()[1], dtype="f32")
+
+    def norm(self, step: str, layer: int | None) -> list[Tensor]:
+        """Its weight, and for a layer norm its bias."""
+        kinds = ("weight", "bias") if self.model.norm == "layernorm" else ("weight",)
+
+        def values(kind: str) -> np.ndarray:
+            return self._checkpoint.get(step, layer, kind)
+
+        return [self._tensor(f"{step}.{x}", layer, (self.model.hidden,), partial(values, x)) for x in kinds]
+
+    def head(self, shard: Shard) -> Linear:
+        rows = _cut(shard.vocab)
+        if self.model.tied and not shard.chip:
+            return Linear(Matrix(self.embedding()[rows].T))
+        shape = len(shard.vocab), self.model.hidden
+        return Linear(
+            Matrix(
+                self._tensor("head", None, shape, lambda: self._checkpoint.get("head")[rows], shard.chip).T
+            )
+        )
+
+    def linear(self, step: str, layer: int, shard: Shard) -> Linear:
+        if (key := (step, layer, shard.chip)) not in self._made:
+            product, bias = self.layout.products(shard)[step], None
+            values = partial(self._rows, product, layer)
+            matrix = self.layout.matrix_format(step, layer).place(
+                self.net, f"{step}.weight", product.outputs, product.inputs, values, tapein.hbm(shard.chip)
+            )
+            if product.has_bias:
+                bias = self._tensor(
+                    f"{step}.bias", layer, (product.outputs,), partial(values, "bias"), shard.chip
+                )
+            self._made[key] = Linear(matrix, bias)
+            self._tensors += matrix.tensors
+        return self._made[key]
+
+    def experts(self, layer: int, shard: Shard) -> list[Tensor]:
+        """The router, gate, up and down, as `moe` takes them."""
+        model = self.model
+
+        def stack(step: str) -> Tensor:
+            product, dtype = self.layout.products(shard)[step], self.layout.matrix_format(step, layer).dtype
+            shape = model.experts, product.outputs, len(product.inputs)
+            cut = slice(None), _cut(product.rows[step]), _cut(product.inputs)
+            return self._tensor(
+                step, layer, shape, lambda: self._checkpoint.get(step, layer)[cut], shard.chip, dtype
+            )
+
+        shape = model.experts, model.hidden
+        router = self._tensor(
+            "router", layer, shape, lambda: self._checkpoint.get("router", layer), shard.chip
+        )
+        return [x.transpose() for x in (router, *map(stack, ("gate", "up", "down")))]
+
+    def kv_cache(self, layer: int, shard: Shard) -> Tensor:
+        """[batch, K heads and then V heads, position, head_dim]."""
+        job, dtype = self.layout.job, self.layout.cache_dtype(layer)
+        shape = job.batch, 2 * len(shard.kv_heads), job.length, self.model.head_dim
+        return self._tensor("kv_cache", layer, shape, lambda: 0, shard.chip, dtype)
+
+    def constant(self, name: str, value: float) -> Tensor:
+        return self._tensor(name, None, (1,), lambda: value, dtype="f32")
+
+    def _rows(self, product: Product, layer: int, kind: str = "weight") -> np.ndarray:
+        parts = [self._checkpoint.get(part, layer, kind)[_cut(rows)] for part, rows in product.rows.items()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _tensor(
+        self,
+        name: str,
+        layer: int | None,
+        shape: tuple[int, ...],
+        values: Callable[[], Any],
+        chip: int = 0,
+        dtype: str | None = None,
+    ) -> Tensor:
+        if (key := (name, layer, chip)) not in self._made:
+            self._made[key] = self.net.weight(
+                name, shape, dtype or self.layout.dtype, values, tapein.hbm(chip)
+            )
+            self._tensors.append(self._made[key])
+        return self._made[key]
+
+
+def _cut(part: range) -> slice:
+    return slice(part.start, part.stop)
