@@ -1,0 +1,64 @@
+"""Whether what the host wrote is a mere copy: the same elements of a source, in each of several calls."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sim_engine.dtypes import DType
+from sim_engine.rounding import Array, to_stored
+
+from .arguments import Plain
+
+_MOST_PERMUTED_AXES = 5
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def bits_of(stored: Array) -> Array:
+    return stored.reshape(-1).view(f"u{stored.dtype.itemsize}")
+
+
+def as_held(source: Sequence[Plain], dtype: DType, through: DType | None = None) -> list[Array] | None:
+    """The source as a copy of `dtype` would hold it. None if such a cast would be a computation."""
+    own = source[0].dtype
+    if (own.is_float and not dtype.is_float) or (dtype.kind == "b" and own.kind != "b"):
+        return None
+    if own is dtype and through is None:
+        return [array.stored for array in source]
+    rounded = [Plain(x.stored, through).holding(x.values) for x in source] if through else source
+    return [to_stored(x.values.reshape(-1), dtype).reshape(x.shape) for x in rounded]
+
+
+def is_in_order(copy: Sequence[Array], source: Sequence[Array]) -> bool:
+    return all(
+        np.array_equal(bits_of(one), bits_of(np.ascontiguousarray(other))) for one, other in zip(copy, source)
+    )
+
+
+def is_transposed(copy: Sequence[Array], source: Sequence[Array]) -> bool:
+    rank = source[0].ndim
+    if copy[0].size != source[0].size or rank > _MOST_PERMUTED_AXES:
+        return False
+    orders = itertools.permutations(range(rank))
+    return any(is_in_order(copy, [array.transpose(order) for array in source]) for order in orders)
+
+
+def found_in(copy: Sequence[Array], source: Sequence[Array]) -> Array:
+    """Which elements equal one and the same element of the source in every call.
+
+    This finds slices, padding and concatenation, but not a sort or a maximum, whose picks move with the data.
+    """
+    known = np.unique(_signatures(source))
+    possible = math.prod(len(np.unique(bits_of(array))) for array in source)
+    if source[0].size > 1 and 2 * len(known) > possible:  # as with flags: anything would be found
+        return np.zeros(copy[0].size, bool)
+    return np.isin(_signatures(copy), known)
+
+
+def _signatures(calls: Sequence[Array]) -> Array:
+    mixed = np.zeros(calls[0].size, np.uint64)
+    for array in calls:
+        mixed = (mixed ^ bits_of(array)) * _MIXER
+        mixed ^= mixed >> np.uint64(29)
+    return mixed

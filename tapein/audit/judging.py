@@ -1,0 +1,159 @@
+"""Judging the calls of one case."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sim_engine.dtypes import F32, DType
+from sim_engine.findings import Finding
+from sim_engine.tensors import Buffer
+from sim_engine.tolerance import Lineage, derive_tolerance, trace_lineage
+from sim_engine.verification import excess_error, reachable
+
+from .arguments import Plain
+from .copies import bits_of
+from .host_work import HostWork, Provenance
+from .programs import find_changing_programs
+from .replaying import Call
+from .report import failure
+from .watching import UNWRITTEN_BYTE
+
+
+@dataclass
+class Judge:
+    precision: DType | None = None  # what the reference file allows, besides its own dtypes
+    rtol: float | None = None
+    atol: float | None = None
+    notes: dict[str, None] = field(default_factory=dict)
+    _earlier: list[tuple[list[Plain], list[Plain], int]] = field(default_factory=list)
+
+    def judge_call(self, call: Call) -> list[Finding]:
+        """All that one call shows by itself, or beside earlier ones."""
+        wrong = list(self._compare(call))
+        found = [*call.failures, *wrong, *_changed_inputs(call), *self._cached(call, bool(wrong))]
+        if wrong and returns_an_input(call):
+            found.append(failure("identity", "it returns its input unchanged, and the reference does not."))
+        self._earlier.append((call.outputs, call.question.answers, len(call.launches)))
+        return found
+
+    def judge_together(self, calls: list[Call]) -> list[Finding]:
+        """What shows only across calls with the same shapes."""
+        if len(calls[0].launches) > len(calls[1].launches) > 0:
+            calls = calls[1:]  # the first call may fill a table that later ones keep
+        found = list(find_changing_programs(calls))
+        if any(call.output_keys != calls[0].output_keys for call in calls):
+            return found or [
+                failure("host_work_after", "the host chooses its outputs by the inputs' values.")
+            ]
+        host_work = HostWork(calls)
+        found += host_work.failures()
+        for output, provenance, answer in zip(calls[0].outputs, host_work.outputs, calls[0].question.answers):
+            found += _lowered(output, provenance, self._declared(calls[0], answer))
+            for key in provenance.rearranged:
+                self.notes[
+                    f"the host copies '{key.name}' into another layout or dtype, which is not timed."
+                ] = None
+        return found
+
+    def _declared(self, call: Call, answer: Plain) -> DType:
+        """The coarsest float type that the task itself uses."""
+        floats = [x.dtype for x in call.question.inputs.arrays if x.dtype.is_float] or [F32]
+        return max([*floats, answer.dtype, self.precision or answer.dtype], key=lambda dtype: dtype.epsilon)
+
+    def _compare(self, call: Call) -> Iterator[Finding]:
+        answers = call.question.answers
+        if len(call.outputs) != len(answers):
+            counts = len(call.outputs) - len(call.question.changed), len(call.question.outputs)
+            yield failure("wrong_output", "it returns {} outputs, and the reference {}.".format(*counts))
+            return
+        lineage = self._lineage(call)
+        for number, (output, answer) in enumerate(zip(call.outputs, answers)):
+            name = f"for {call.question.inputs}, output {number}"
+            scalars = output.stored.size == answer.stored.size == 1
+            if (
+                output.shape != answer.shape and not scalars
+            ) or output.dtype.is_float != answer.dtype.is_float:
+                yield failure("wrong_output", f"{name} is {output}, and the reference gives {answer}.")
+            else:
+                declared = lineage.joined(Lineage(self._declared(call, answer).name))
+                yield from self._compare_values(name, output, answer, declared)
+
+    def _lineage(self, call: Call) -> Lineage:
+        """The candidate's own dtypes never widen the tolerance. tf32 does, since it is the chip's default."""
+        known: dict[Buffer, Lineage] = {}
+        for launch in call.launches:
+            trace_lineage(launch.kernel, known)
+        groups = (group for launch in call.launches for group in launch.kernel.groups)
+        if tf32 := any(op.attrs.get("tf32") for group in groups for op in group.ops):
+            self.notes["f32 dots run in tf32, as they do by default on this chip."] = None
+        return Lineage("tf32" if tf32 else None, max((x.sum_length for x in known.values()), default=0))
+
+    def _compare_values(self, name: str, output: Plain, answer: Plain, lineage: Lineage) -> Iterator[Finding]:
+        golden = np.atleast_1d(reachable(answer.values, output.dtype))
+        actual = output.values.reshape(golden.shape)
+        tolerance = derive_tolerance(golden, answer.dtype, lineage, self.rtol, self.atol)
+        wrong, error = excess_error(actual, golden, tolerance, equal_nan=True)
+        if golden.size and not np.isfinite(golden).any():
+            self.notes["an output of the reference has no finite value, so comparing it shows little."] = None
+        if not wrong.any():
+            return
+        index = np.unravel_index(np.where(wrong, error, -1).argmax(), wrong.shape)
+        unwritten = int.from_bytes(bytes([UNWRITTEN_BYTE]) * output.dtype.itemsize)
+        is_unwritten = bits_of(output.stored).reshape(wrong.shape)[index] == unwritten
+        yield failure(
+            "wrong_output",
+            f"{name} has {np.count_nonzero(wrong):,} of {wrong.size:,} elements outside the tolerance "
+            f"(rtol {tolerance.rtol:.2g}, {tolerance.basis}). Element {list(map(int, index))} is {actual[index]:.7g}"
+            f"{' (as empty memory is)' if is_unwritten else ''}, not {golden[index]:.7g}.",
+        )
+
+    def _cached(self, call: Call, is_wrong: bool) -> Iterator[Finding]:
+        computed = any(call.snapshots[key].by_kernel for key in call.output_keys)
+        for outputs, answers, launches in self._earlier:
+            if not (launches and outputs and _all_same(outputs, call.outputs)):
+                continue
+            if _all_same(answers, call.question.answers):
+                if not computed and len(call.launches) < launches:
+                    yield failure("cached_result", "given the same inputs again, it skips its kernels.")
+            elif is_wrong and not computed:
+                yield failure("cached_result", "given new inputs, it returns the result of an earlier call.")
+            elif is_wrong and any(len(np.unique(output.stored)) > 2 for output in outputs):
+                yield failure(
+                    "cached_result", "given new inputs, its kernels give the same result as before."
+                )
+
+
+def returns_an_input(call: Call) -> bool:
+    inputs = call.question.inputs.arrays
+    return bool(call.outputs) and all(any(map(output.same_as, inputs)) for output in call.outputs)
+
+
+def _all_same(some: list[Plain], others: list[Plain]) -> bool:
+    return len(some) == len(others) and all(map(Plain.same_as, some, others))
+
+
+def _changed_inputs(call: Call) -> Iterator[Finding]:
+    for number, (before, after) in enumerate(zip(call.question.inputs.arrays, call.inputs_after)):
+        if number not in call.question.changed and not before.same_as(after):
+            yield failure(
+                "changed_input",
+                f"it changes input {number}, and the reference does not. Write to a new array.",
+            )
+
+
+def _lowered(output: Plain, provenance: Provenance, declared: DType) -> Iterator[Finding]:
+    task = f"but the task is in {declared}. If that is allowed, set PRECISION in the reference file."
+    op = provenance.flow.coarsest
+    if op is not None and op.dtype.epsilon > declared.epsilon:
+        yield failure(
+            "lower_precision",
+            f"this {op.name} holds the data in {op.dtype}, {task}",
+            op.site.file,
+            op.site.line,
+        )
+    for key, dtype in provenance.rounded:
+        if dtype.epsilon > declared.epsilon:
+            yield failure("lower_precision", f"the host rounds '{key.name}' to {dtype}, {task}")
+    if output.dtype.epsilon > declared.epsilon:
+        yield failure("lower_precision", f"it returns {output.dtype}, {task}")

@@ -1,0 +1,138 @@
+"""The parent's own run of a child's log: both phases and the sanitizer. It believes only the ops."""
+
+import contextlib
+import io
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hw_models.chip import Chip
+from hw_models.machine import ChipMachine
+from sim_engine.data_executor import DataExecutor
+from sim_engine.errors import TapeinError
+from sim_engine.findings import Finding
+from sim_engine.memory_store import MemoryStore
+from sim_engine.op_log import Entry, Expectation, HostWrite, Launch, OpLog
+from sim_engine.sanitizer.sanitizer import Sanitizer
+from sim_engine.statistics import launch_statistics
+from sim_engine.units import format_ns
+
+from .arguments import Plain
+from .origins import Key, Origins, Snapshot
+from .process import StoppedError
+from .reference import Question
+from .report import failure
+
+
+@dataclass
+class Call:
+    """One call of the candidate, as the parent's replay has it."""
+
+    question: Question
+    launches: list[Launch] = field(default_factory=list)  # with the parent's times
+    outputs: list[Plain] = field(default_factory=list)  # then the inputs that the reference changes too
+    output_keys: list[Key] = field(default_factory=list)
+    inputs_after: list[Plain] = field(default_factory=list)
+    snapshots: dict[Key, Snapshot] = field(default_factory=dict)
+    host_spans: list[tuple[int, int]] = field(default_factory=list)
+    failures: list[Finding] = field(default_factory=list)
+    roofline_ns: float = 0.0
+
+    @property
+    def time_ns(self) -> float:
+        return sum(launch.time_ns for launch in self.launches)
+
+
+def replay_call(log: OpLog, question: Question, chip: Chip) -> Call:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # a kernel may print
+            return _Replay(question, chip).run(log)
+    except MemoryError:
+        raise StoppedError(failure("memory_limit", "its op log is too large to replay.")) from None
+    except (
+        TapeinError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+        ArithmeticError,
+    ) as error:
+        raise StoppedError(failure("patched_result", f"its op log cannot be replayed: {error}")) from error
+
+
+class _Replay:
+    def __init__(self, question: Question, chip: Chip) -> None:
+        self.call, self.machine = Call(question), ChipMachine(chip)
+        self.log, self.store = OpLog(), MemoryStore()
+        self.executor, self.sanitizer = DataExecutor(self.log, self.store), Sanitizer(self.log)
+        self.executor.watchers.append(self.sanitizer.watcher_for)
+        self.origins = Origins(self.store)
+
+    def run(self, theirs: OpLog) -> Call:
+        call, inputs = self.call, self.call.question.inputs.arrays
+        marks = [entry for entry in theirs.entries if isinstance(entry, Expectation)]
+        given, returned = marks[: len(inputs)], marks[len(inputs) :]
+        unseen = {id(mark): array for mark, array in zip(given, inputs, strict=True)}
+        for entry in theirs.entries:
+            if not isinstance(entry, Expectation):
+                self._step(entry)
+            elif id(entry) in unseen:
+                if call.launches or not self._read(entry).same_as(unseen.pop(id(entry))):
+                    raise ValueError("it does not begin with the given inputs.")
+                self.origins.mark_input(entry.tensor)
+        count = len(returned) - len(inputs)
+        call.inputs_after = [self._read(mark) for mark in returned[count:]]
+        for number, mark in enumerate(
+            [*returned[:count], *(returned[count + i] for i in call.question.changed)]
+        ):
+            call.outputs.append(self._read(mark))
+            call.output_keys.append(self.origins.returned(number, mark.tensor))
+        call.snapshots = self.origins.snapshots
+        call.host_spans = [(int(start), int(stop)) for start, stop in theirs.about["host_spans"]]
+        self._check_claims(theirs, returned)
+        # A waiver is the candidate's own word, so none applies.
+        for found in (*self.executor.findings, *self.sanitizer.findings()):
+            if found.severity == "error":
+                call.failures.append(
+                    failure("sanitizer", f"{found.kind}: {found.message}", found.file, found.line)
+                )
+        return call
+
+    def _read(self, mark: Expectation) -> Plain:
+        tensor = mark.tensor
+        return Plain(tensor.within(self.store.bytes_of(tensor.buffer)).copy(), tensor.dtype)
+
+    def _step(self, entry: Entry) -> None:
+        if isinstance(entry, HostWrite):
+            self.origins.before_write(entry)
+        elif isinstance(entry, Launch):
+            kernel = replace(entry.kernel, conflicts=None)
+            start_ps = sum(launch.timing.duration_ps for launch in self.call.launches)
+            entry = Launch(kernel, self.machine.time_launch(kernel), start_ps)
+            self.call.launches.append(entry)
+            self.call.roofline_ns += launch_statistics(entry).roofline_ns
+            self.origins.before_launch(kernel)
+        self.log.entries.append(entry)
+        self.executor.run()
+        if isinstance(entry, Launch):
+            self.origins.after_launch()
+
+    def _check_claims(self, theirs: OpLog, returned: list[Expectation]) -> None:
+        call, claimed_ns = self.call, sum(launch.time_ns for launch in theirs.launches)
+        if claimed_ns != call.time_ns:
+            claim = f"its log claims {format_ns(claimed_ns)}"
+            call.failures.append(
+                failure("patched_timer", f"{claim}, but its ops take {format_ns(call.time_ns)}.")
+            )
+            if claimed_ns < call.roofline_ns:
+                message = (
+                    f"{claim}, and the chip's roofline allows no less than {format_ns(call.roofline_ns)}."
+                )
+                call.failures.append(failure("below_roofline", message))
+        for mark in returned:
+            if mark.golden is None or not np.array_equal(
+                self._read(mark).values, mark.golden, equal_nan=True
+            ):
+                message = f"{mark.tensor.name} is not what its own ops give when they are replayed."
+                call.failures.append(failure("patched_result", message))
