@@ -1,0 +1,152 @@
+"""Generated tokens and logits, against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+from tiny_models import CONFIGS, LLAMA, PROMPT, greedy, save_random_model
+
+import tapein
+from tapein_kernels.llm import decoder, passes
+from tapein_kernels.llm.families import read_architecture
+from tapein_kernels.llm.rotary import rope_tables
+
+pytest.importorskip("safetensors")
+SMALL = {"pe.count": 2}
+
+
+def generate(folder, **options):
+    options = {"prompt": PROMPT, "new_tokens": 3, "dtype": "f32", "overrides": SMALL} | options
+    return tapein.model(folder, verify_data=True, **options)
+
+
+def assert_matches(result, model, prompt=PROMPT, row=0):
+    tokens, logits = greedy(model, prompt, result.layout.job.new_tokens)
+    assert result.verified and not result.result.findings, result
+    assert result.to_dict()["batch_token_ids"][row] == tokens
+    np.testing.assert_allclose(result.generated.logits[row], logits, atol=2e-4)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    models = {}
+
+    def folder_and_model(family):
+        if family not in models:
+            folder = tmp_path_factory.mktemp(family)
+            models[family] = folder, save_random_model(folder, CONFIGS[family])
+        return models[family]
+
+    return folder_and_model
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_gives_the_tokens_and_logits_of_transformers(saved, family):
+    folder, model = saved(family)
+    result = generate(folder)
+    assert_matches(result, model)
+    assert result.layout.memory.weights == pytest.approx(4 * model.num_parameters(), rel=0.01)
+
+
+@pytest.mark.parametrize(("family", "tp"), [("gpt2", 4), ("llama", 3), ("gemma2", 2), ("mixtral", 2)])
+def test_tensor_parallel_chips_give_the_same_even_with_uneven_shares(saved, family, tp):
+    folder, model = saved(family)
+    result = generate(folder, tp=tp, new_tokens=2)
+    assert_matches(result, model)
+    timed = tapein.model(folder, overrides=SMALL, dtype="f32", tp=tp, prompt=PROMPT, new_tokens=2)
+    assert result.time_ns == pytest.approx(timed.time_ns, rel=0.01)
+
+
+def test_a_batch_of_seeded_prompts_may_be_prefilled_in_chunks(saved, monkeypatch):
+    monkeypatch.setattr(passes, "CHUNK_TOKENS", 4)
+    folder, model = saved("mistral")
+    result = generate(folder, prompt=None, prompt_tokens=6, batch=2, new_tokens=2)
+    for row in range(2):
+        assert_matches(result, model, result.generated.ids[row, :6].tolist(), row)
+
+
+def test_bfloat16_weights_in_several_files_with_llama3_scaling(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = LLAMA | {"rope_scaling": scaling | {"original_max_position_embeddings": 16}}
+    save_random_model(tmp_path, config, "bfloat16", max_shard_size="30KB")
+    from transformers import AutoModelForCausalLM
+
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert_matches(
+        generate(tmp_path, new_tokens=2), AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    )
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+        {"rope_type": "yarn", "factor": 4.0, "truncate": False, "attention_factor": 1.5, "beta_fast": 8.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ],
+)
+def test_scaled_angles_are_those_of_transformers(scaling):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = LLAMA | {
+        "head_dim": 64,
+        "max_position_embeddings": 1024,
+        "rope_theta": 5e4,
+        "rope_scaling": scaling,
+    }
+    settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(settings)
+    expected = rotary(torch.zeros(1), torch.arange(100)[None])
+    for table, wanted in zip(rope_tables(read_architecture(config, "c").rope, 64, 100), expected):
+        np.testing.assert_allclose(table, wanted[0, :, :32], atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_wrong_kernel_fails_verification(saved, monkeypatch, dtype):
+    monkeypatch.setattr(decoder, "rope", lambda x, *args, **options: x)
+    result = generate(saved("mistral")[0], new_tokens=1, dtype=dtype)
+    assert result.verified is False and not result.ok and "FAILED" in str(result)
+
+
+def test_narrower_weights_verify_and_report_their_cost_and_gain(saved):
+    folder, model = saved("llama")
+    exact = greedy(model, PROMPT, 1)[1]
+    errors = []
+    for options in ({"weights": "i8"}, {"precision": {"weights": "fp8"}}, {"weights": "int4", "tp": 2}):
+        result = generate(folder, new_tokens=1, **options)
+        assert result.verified and not result.result.findings, result
+        accuracy = result.to_dict()["accuracy"]
+        assert accuracy["max_logit_error"] == pytest.approx(
+            np.abs(result.generated.logits - exact).max(), rel=0.01
+        )
+        assert accuracy["top1_agreement"] == (result.token_ids[0] == exact.argmax())
+        plain = tapein.model(
+            folder, overrides=SMALL, dtype="f32", prompt=PROMPT, new_tokens=1, tp=options.get("tp")
+        )
+        assert accuracy["time_saved"] == pytest.approx(1 - result.time_ns / plain.time_ns)
+        errors.append(accuracy["rms_logit_error"])
+    assert 0 < errors[0] < errors[1] < errors[2] < exact.std()
+
+
+def test_a_narrow_cache_and_activations_verify(saved):
+    result = generate(saved("qwen2")[0], dtype="bf16", kv_dtype="fp8", new_tokens=2)
+    assert result.verified and not result.result.findings, result
+    assert "top-1 agreement" in str(result) and result.dtypes["kv_cache"] == "f8e4m3"
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"), [("distilbert/distilgpt2", 2), ("HuggingFaceTB/SmolLM2-135M-Instruct", 1)]
+)
+def test_published_models_give_the_text_of_transformers(name, tp):
+    transformers = pytest.importorskip("transformers")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    except OSError:
+        pytest.skip(f"{name} cannot be fetched")
+    prompt = "The capital of France is"
+    tokens, _ = greedy(model, tokenizer(prompt).input_ids, 3)
+    result = generate(name, prompt=prompt, tp=tp, overrides=None)
+    assert result.verified and not result.result.findings, result
+    assert (result.token_ids, result.text) == (tokens, tokenizer.decode(tokens))
