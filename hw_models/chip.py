@@ -169,6 +169,43 @@ class System(Section):
     launch_skew_ns: Amount = _key(0, "extra launch overhead when a launch spans chips")
 
 
+class Energy(Section):
+    """What events cost, at 7 nm. They are estimates, and change no time."""
+
+    process_scale: Rate = _key(1.0, "factor on every event on the die, for another process than 7 nm")
+    product_8bit_pj: Amount = _key(0.1, "one multiply-add of the matrix unit on 8-bit inputs")
+    product_16bit_pj: Amount = _key(0.72, "the same on 16-bit inputs, or in tf32")
+    product_32bit_pj: Amount = _key(1.69, "the same on 32-bit inputs")
+    product_64bit_pj: Amount = _key(6.8, "the same on 64-bit inputs")
+    vector_op_pj: Amount = _key(0.85, "one element of plain arithmetic")
+    special_op_pj: Amount = _key(5, "one element of exp, log, sqrt and their kin")
+    sram_pj_per_byte: Amount = _key(0.86, "a byte read or written in a register, a TCM or the cache")
+    sram_wire_pj_per_byte: Amount = _key(0.89, "added to that, times the root of a TCM's or cache's MiB")
+    noc_pj_per_byte_hop: Amount = _key(0.65, "a byte across one router and link")
+    hbm_pj_per_bit: Amount = _key(4.6, "a bit read or written in the DRAM, with its interface")
+    link_pj_per_bit: Amount = _key(5, "a bit across one link between chips")
+    static_w_per_mm2: Amount = _key(0.15, "leakage, clocks and idle interfaces")
+
+
+class Area(Section):
+    """What parts take of the die, at 7 nm. They are estimates, and change no time."""
+
+    process_scale: Rate = _key(1.0, "factor on logic and SRAM, for another process than 7 nm")
+    matrix_cell_um2: Amount = _key(670, "one cell of a matrix unit's array")
+    vector_lane_um2: Amount = _key(3500, "one plain or special lane of a vector unit")
+    pe_control_mm2: Amount = _key(0.25, "the control of one PE")
+    sram_mm2_per_mib: Amount = _key(0.88, "TCM and cache")
+    register_mm2_per_mib: Amount = _key(2.6, "register files")
+    dma_um2_per_byte: Amount = _key(250, "a DMA engine, for each byte that it moves in a cycle")
+    noc_um2_per_byte: Amount = _key(250, "a link with its share of a router, for each byte of its width")
+    hbm_stack_mm2: Amount = _key(
+        16.6, "the PHY and controller of one stack, which itself lies beside the die"
+    )
+    link_mm2_per_gb_s: Amount = _key(0.11, "the PHY and controller of a link between chips")
+    host_mm2: Amount = _key(8.4, "the interface to the host")
+    overhead: Amount = _key(0.5, "share added for spare units, floor plan, test and all else")
+
+
 class Parts(Section):
     """Your own models of parts, each named by its entry point in the group tapein.parts."""
 
@@ -190,6 +227,8 @@ class Chip(Section):
     cache: Cache = Cache()
     hbm: Hbm = Hbm()
     system: System = System()
+    energy: Energy = Energy()
+    area: Area = Area()
     parts: Parts = Parts()
     sources: dict[str, str] = _key({}, "where each key's value comes from")
     fitted: tuple[str, ...] = _key((), "keys that were fitted to measurements")

@@ -183,5 +183,5 @@ def _literal(value: Any) -> str:
 
 
 def hardware_keys() -> list[str]:
-    """The keys that can change a result."""
-    return [key for key in KEYS if key not in _NOT_HARDWARE]
+    """The keys that can change a time."""
+    return [key for key in KEYS if key not in _NOT_HARDWARE and not key.startswith(("energy.", "area."))]

@@ -21,7 +21,7 @@ from .servers import Demand, Route, Servers
 
 _Loads = dict[tuple[int, Limit], float]
 """Picoseconds on each server."""
-_LINKS_OF_A_CHIP = {"switch": 1, "ring": 2, "mesh": 4, "torus": 4}
+LINKS_OF_A_CHIP = {"switch": 1, "ring": 2, "mesh": 4, "torus": 4}
 _FAINT_LOAD = 0.1  # of a link of the NoC, when all the links to other chips are full
 
 
@@ -48,7 +48,7 @@ class Fabric:
         self.servers, self.network, self.chip_links, self.chip = servers, network, chip_links, servers.chip
         system = self.chip.system
         self.chip_link_ps_per_byte = PS_PER_NS / (system.link_gb_s * system.link_efficiency)
-        self._faint_share = _FAINT_LOAD / _LINKS_OF_A_CHIP[system.topology]
+        self._faint_share = _FAINT_LOAD / LINKS_OF_A_CHIP[system.topology]
 
     def route(self, chip: int, pe: int, kind: Transfer, engine: Demand) -> Route:
         here, total = (chip, pe), Counter[tuple[int, Limit]]()

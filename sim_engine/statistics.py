@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from .activity import EVENTS, count_activity
 from .op_log import Launch
 from .ops import OPS, Cost
 from .program import Group
@@ -32,6 +33,7 @@ class Statistics:
     waits_ns: dict[str, dict[str, float]]  # by compute unit, then cause
     bound: str
     note: str = ""
+    activity: dict[str, float] = field(default_factory=dict)  # the events that take energy
 
     @property
     def roofline_share(self) -> float:
@@ -82,9 +84,8 @@ def launch_statistics(launch: Launch) -> Statistics:
     if bound == "matrix" and filled < _WELL_FILLED:
         note = f"the dots keep only {filled:.0%} of the matrix unit's cells at work; they are small for its arrays"
     totals = {name: count * launch.repeat for name, count in counts.items()}
-    return Statistics(
-        launch.time_ns, totals, max(matrix_ns, memory_ns) * launch.repeat, busy, waits, bound, note
-    )
+    roofline_ns, activity = max(matrix_ns, memory_ns) * launch.repeat, count_activity(launch, counts)
+    return Statistics(launch.time_ns, totals, roofline_ns, busy, waits, bound, note, activity)
 
 
 def _count_transfers(group: Group, timing: GroupTiming) -> dict[str, int]:
@@ -202,4 +203,5 @@ def combine(parts: Iterable[Statistics]) -> Statistics:
         },
         bound,
         longest.note if longest else "",
+        {name: sum(part.activity[name] for part in parts) for name in EVENTS},
     )

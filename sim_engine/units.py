@@ -15,6 +15,10 @@ def format_ns(time_ns: float) -> str:
     return _scaled(time_ns, 1000, ("ns", "us", "ms", "s"))
 
 
+def format_joules(energy_j: float) -> str:
+    return _scaled(energy_j * 1e9, 1000, ("nJ", "uJ", "mJ", "J", "kJ"))
+
+
 def format_bytes(nbytes: float) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 

@@ -93,6 +93,14 @@ class ModelResult:
         return self.result.time_ns
 
     @property
+    def energy_j(self) -> float:
+        return self.result.energy_j
+
+    @property
+    def area_mm2(self) -> float:
+        return self.result.area_mm2
+
+    @property
     def verified(self) -> bool | None:
         return self.result.verified
 

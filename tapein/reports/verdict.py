@@ -3,8 +3,9 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+from hw_models.energy import Costs
 from sim_engine.statistics import Statistics, combine
-from sim_engine.units import format_bytes, format_ns, format_rate, format_shape, plural
+from sim_engine.units import format_bytes, format_joules, format_ns, format_rate, format_shape, plural
 
 from .decisions import decision_rows, format_precision_table
 from .tables import format_table
@@ -41,7 +42,7 @@ def format_verdict(result: "BenchResult") -> str:
         bound = NAMES[statistics.bound]
         headline = f"{title}: {format_ns(result.time_ns)}, bound by {'the ' * bound.endswith('unit')}{bound}"
         rows += [("why", statistics.note)] if statistics.note else []
-        rows += _performance(statistics)
+        rows += _performance(statistics) + _costs(result.costs)
         rows += [("verified", text) for text in _verification(result)]
     else:
         headline = f"{title}: nothing was launched"
@@ -96,6 +97,23 @@ def _performance(statistics: Statistics) -> list[tuple[str, str]]:
     if counts["padded_flops"] > 1.01 * counts["flops"]:
         rows.append(("padding", f"{counts['flops']:,} useful flops in blocks of {counts['padded_flops']:,}"))
     return rows
+
+
+def _costs(costs: Costs) -> list[tuple[str, str]]:
+    def largest(parts: dict[str, float]) -> str:
+        total, names = sum(parts.values()), NAMES | {"tcm": "TCM"}
+        ranked = sorted(filter(parts.__getitem__, parts), key=lambda part: -parts[part])
+        return ", ".join(f"{names.get(part, part)} {parts[part] / total:.0%}" for part in ranked[:4])
+
+    several = costs.chips > 1
+    energy = (
+        f"{format_joules(costs.energy_j)} at {costs.power_w:.4g} W" + f" in {costs.chips} chips" * several
+    )
+    area = f"{costs.area_mm2:.4g} mm2" + " each" * several
+    return [
+        ("energy", f"an estimated {energy}: {largest(costs.energy_by_part_j)}"),
+        ("area", f"an estimated {area}: {largest(costs.area_by_part_mm2)}"),
+    ]
 
 
 def _verification(result: "BenchResult") -> list[str]:

@@ -34,6 +34,7 @@ class LaunchResult:
         kernel, timing = launch.kernel, launch.timing
         self.launch: Launch | None = launch  # None once forgotten
         self.name, self.grid, self.constants = kernel.name, kernel.grid, kernel.constants
+        self.chips, self.system_chips = kernel.chips, kernel.system_chips
         self.repeat, self.time_ps = launch.repeat, timing.duration_ps * launch.repeat
         self.waves = math.ceil(kernel.program_count / (timing.pe_count * timing.residency))
         self._schedule = {
@@ -65,6 +66,7 @@ class LaunchResult:
             sum(x.repeat for x in parts),
             sum(x.time_ps for x in parts),
         )
+        total.system_chips = max(x.system_chips for x in parts)
         return total
 
     def to_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hw_models.chip import Chip
+from hw_models.energy import Costs, estimate_costs
 from hw_models.machine import ChipMachine
 from sim_engine.debugging import rounding_error
 from sim_engine.debugging.programs import ProgramLike
@@ -79,6 +80,34 @@ class BenchResult:
     def hbm_write_bytes(self) -> int:
         return self.statistics.counts["hbm_write_bytes"]
 
+    @cached_property
+    def costs(self) -> Costs:
+        """Estimates of energy, power and area, by part."""
+        return self.costs_on(Chip.model_validate(self.about["chip"]))
+
+    @property
+    def energy_j(self) -> float:
+        return self.costs.energy_j
+
+    @property
+    def power_w(self) -> float:
+        return self.costs.power_w
+
+    @property
+    def area_mm2(self) -> float:
+        return self.costs.area_mm2
+
+    def costs_on(self, chip: Chip) -> Costs:
+        """The same run at the prices of a chip that differs only in its `energy` and `area` keys."""
+        activity = dict(self.statistics.activity)
+        # A model may simulate one of several chips that do the same work side by side.
+        mirrored = self.about.get("mirrored_chips", 1)
+        for launch in self.launches if mirrored > 1 else ():
+            for event, count in launch.statistics.activity.items() if len(launch.chips) == 1 else ():
+                activity[event] += (mirrored - 1) * count
+        chips = max(chip.system.chips or 1, mirrored, *(x.system_chips for x in self.launches))
+        return estimate_costs(chip, activity, self.time_ns, chips)
+
     def values(
         self,
         line: int,
@@ -96,7 +125,9 @@ class BenchResult:
         the line's variables, ops or tensors. `launch` is a position in `launches` or a kernel's name: by
         default, the first that has the line. `part` may be "offsets" or "mask" for a load or store.
         """
-        return self._value_finder.find(line, program, iteration, name, launch, file and str(file), part)
+        return self._value_finder.find(
+            line, program, iteration, name, launch, None if file is None else str(file), part
+        )
 
     def waste(self) -> list[Waste]:
         """Work that the kernels need not do, by line, with the most time at stake first."""
@@ -128,6 +159,7 @@ class BenchResult:
             "ok": self.ok,
             "verified": self.verified,
             **figures(self.statistics),
+            **self.costs.to_dict(),
             "findings": [asdict(finding) for finding in self.findings],
             "waived": [asdict(finding) for finding in self.waived],
             "checks": [_strict_json(asdict(check)) for check in self.checks],
