@@ -1,9 +1,14 @@
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from tapein.cli.main import main
+
+# Hugging Face has a package named `kernels`, which transformers imports. Our folder must not hide it.
+_TESTS = Path(__file__).resolve().parent
+sys.path.sort(key=lambda entry: Path(entry).resolve() in (_TESTS.parent, _TESTS))
 
 
 @dataclass

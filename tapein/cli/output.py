@@ -28,7 +28,7 @@ class _ProgressDisplay:
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if now < self.next_s:
+        if now < self.next_s or not (done or self.bar):
             return
         if not sys.stderr.isatty():
             print(f"{stage}: {done / max(total, 1):.0%}", file=sys.stderr, flush=True)

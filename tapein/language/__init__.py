@@ -145,6 +145,8 @@ from .windows import (
     tensor_descriptor,
 )
 
+CONSTEXPR_0 = constexpr(0)
+
 # Triton defines its names in these two modules, and libraries reach into them.
 core = standard = sys.modules[f"{__name__}.core"] = sys.modules[f"{__name__}.standard"] = sys.modules[
     __name__

@@ -119,7 +119,7 @@ def test_list_and_chips_name_what_is_shipped(tapein_command):
 
 def test_long_work_shows_progress_on_standard_error(tapein_command, monkeypatch):
     monkeypatch.setattr("tapein.cli.output._QUIET_S", 0)
-    outcome = tapein_command("run", *SMALL, "--json")
+    outcome = tapein_command("run", *SMALL, "--json", "--verify-data")
     assert "%" in outcome.err and json.loads(outcome.out)["ok"]
 
 

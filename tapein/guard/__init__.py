@@ -1,0 +1,1 @@
+"""Guarding simulated time in CI: the pytest plugin with its baselines, and the difference of two results."""
