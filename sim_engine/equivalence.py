@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from .access import Access
 from .program import Op, Operand
 from .rounding import Array
@@ -26,32 +28,33 @@ class UnionPlan:
 
 
 def compact_unions(pairs: Iterable[tuple[int, int]]) -> UnionPlan:
-    """The plan does not depend on the order or the direction of the pairs."""
-    distinct: set[tuple[int, int]] = set()
-    given = self_pairs = 0
-    for one, other in pairs:
-        if one == other:
-            self_pairs += 1
-        else:
-            given += 1
-            distinct.add((one, other) if one < other else (other, one))
-    canonical = tuple(sorted(distinct))
-    parents = {member: member for pair in canonical for member in pair}
-    for one, other in canonical:
-        first, second = _root(parents, one), _root(parents, other)
-        parents[max(first, second)] = min(first, second)
-    affected = tuple(sorted(parents))
-    for member in affected:  # a parent is smaller than its child, so it already points at the root
-        parents[member] = parents[parents[member]]
-    rewrites = {member: parents[member] for member in affected if parents[member] != member}
-    return UnionPlan(canonical, given - len(canonical), self_pairs, affected, rewrites)
+    """Ids are 64-bit integers. The plan does not depend on the order or the direction of the pairs."""
+    given = np.sort(np.array(list(pairs), np.int64).reshape(-1, 2), axis=1)
+    proper = given[given[:, 0] != given[:, 1]]
+    ids, positions = np.unique(proper.ravel(), return_inverse=True)
+    lows, highs = np.divmod(np.unique(positions[::2] * len(ids) + positions[1::2]), max(len(ids), 1))
+    smallest = _smallest_of_classes(len(ids), lows, highs)
+    rewritten = smallest != np.arange(len(ids))
+    return UnionPlan(
+        tuple(zip(ids[lows].tolist(), ids[highs].tolist())),
+        len(proper) - len(lows),
+        len(given) - len(proper),
+        tuple(ids.tolist()),
+        dict(zip(ids[rewritten].tolist(), ids[smallest[rewritten]].tolist())),
+    )
 
 
-def _root(parents: dict[int, int], member: int) -> int:
-    while (parent := parents[member]) != member:
-        parents[member] = parents[parent]
-        member = parents[member]
-    return member
+def _smallest_of_classes(count: int, lows: Array, highs: Array) -> Array:
+    """Union-find on all pairs at once: hang each root under its smallest neighbour, flatten, and repeat."""
+    roots = np.arange(count)
+    while len(lows):
+        np.minimum.at(roots, highs, lows)
+        while not np.array_equal(above := roots[roots], roots):
+            roots = above
+        one, other = roots[lows], roots[highs]
+        apart = one != other
+        lows, highs = np.minimum(one, other)[apart], np.maximum(one, other)[apart]
+    return roots
 
 
 def _column_key(column: Array | None) -> Hashable:

@@ -17,6 +17,9 @@ from ..rounding import Array, encode
 from ..tensors import Buffer
 from ..uses import programs_conflict
 
+Seen = tuple[list[Array], Array]
+"""An op's operands and its value; for a store, what it stores."""
+
 
 class Quiet(Watcher):
     """Sees nothing, and keeps the kernel from printing."""
@@ -81,7 +84,7 @@ class _Overlay(MemoryStore):
 class _Recorder(Quiet):
     def __init__(self, program: int, wanted: Collection[int]) -> None:
         self.program, self.wanted = program, wanted
-        self.values: dict[int, Array] = {}
+        self.values: dict[int, Seen] = {}
 
     def must_see(self, op: Op) -> bool:
         return True
@@ -91,11 +94,14 @@ class _Recorder(Quiet):
 
     def _see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
         if index in self.wanted:
-            self.values[index] = (operands[-1] if value is None else value).copy()
+            self.values[index] = (
+                [x.copy() for x in operands],
+                (operands[-1] if value is None else value).copy(),
+            )
 
 
-def recompute(launch: Launch, store: MemoryStore, program: int, wanted: Collection[int]) -> dict[int, Array]:
-    """The values of some ops of one program; for a store, what it stores.
+def recompute(launch: Launch, store: MemoryStore, program: int, wanted: Collection[int]) -> dict[int, Seen]:
+    """Some ops of one program, by their indices.
 
     `store` holds the memory as the launch found it, and is left so.
     """

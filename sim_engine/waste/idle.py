@@ -15,7 +15,7 @@ from .stakes import Waste, waste_at
 _FULL_ENOUGH = 0.75  # of the cells that a dot occupies
 _ALMOST_EMPTY = 0.25  # of the PEs
 _NOTICEABLE = 0.05  # of a launch's time
-_HELD_AXES = {"os": "mn", "ws": "kn", "is": "km"}  # along an array's rows and columns
+_HELD_AXES = {"os": ("m", "n"), "ws": ("k", "n"), "is": ("k", "m")}  # along an array's rows and columns
 
 
 @dataclass(frozen=True, slots=True)

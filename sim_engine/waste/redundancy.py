@@ -9,6 +9,8 @@ from ..equivalence import Congruence
 from ..hazards import written_buffers
 from ..op_log import Launch
 from ..program import Op, Site
+from ..rounding import Array
+from ..timing import Unit
 from ..units import PS_PER_NS
 from .liveness import dead_ops
 from .stakes import Waste, waste_at
@@ -36,8 +38,7 @@ def find_redundancy(launch: Launch) -> Iterator[Waste]:
         for index, op in enumerate(group.ops)
         if index not in dead
     }
-    busy_pes = min(launch.timing.pe_count, launch.kernel.program_count)
-    for group, timing, dead in zip(groups, launch.timing.groups, deads):
+    for group, timing, dead, times_ns in zip(groups, launch.timing.groups, deads, _op_times_ns(launch)):
         needless = [
             *_repeats(group.ops, Congruence(group.ops, written, dead)),
             *_dead(group.ops, dead, useful),
@@ -45,15 +46,28 @@ def find_redundancy(launch: Launch) -> Iterator[Waste]:
         if not needless:
             continue
         work = timing.work.sum(axis=0, dtype=np.int64).tolist()
-        busy_ns = ((timing.end_ps - timing.start_ps).sum(axis=0) / (PS_PER_NS * busy_pes)).tolist()
         for found in needless:
             op, other = group.ops[found.index], None if found.other is None else group.ops[found.other]
             if not work[found.index]:
                 continue
             nbytes = work[found.index] * launch.repeat if op.access else 0
-            time_ns = nbytes / launch.timing.hbm_bytes_per_ns or busy_ns[found.index] * launch.repeat
+            time_ns = float(times_ns[found.index]) * launch.repeat
             message, count = _describe(found.kind, op, other), len(group) * launch.repeat
-            yield waste_at(found.kind, op.site, message, count, time_ns, nbytes, other and other.site)
+            yield waste_at(
+                found.kind, op.site, message, count, time_ns, nbytes, other.site if other else None
+            )
+
+
+def _op_times_ns(launch: Launch) -> list[Array]:
+    """For each group, the time that each op takes of the mean busy PE."""
+    timing = launch.timing
+    busy_pes = min(timing.pe_count, launch.kernel.program_count)
+    times_ps = [(group.end_ps - group.start_ps).sum(axis=0) / busy_pes for group in timing.groups]
+    moves = [group.placement.units == Unit.DMA for group in timing.groups]
+    # Transfers overlap. Where they add up to more than the launch, each has its share of it.
+    moving_ps = sum(float(times[moved].sum()) for times, moved in zip(times_ps, moves))
+    share = min(1, (timing.duration_ps - timing.overhead_ps) / (moving_ps or 1))
+    return [np.where(moved, share * times, times) / PS_PER_NS for times, moved in zip(times_ps, moves)]
 
 
 def _repeats(ops: list[Op], congruence: Congruence) -> Iterator[_Needless]:

@@ -22,7 +22,7 @@ KINDS = (
 class Waste(Finding):
     """`count` is how many times a program did it."""
 
-    time_ns: float = 0.0  # a unit's time on the mean PE; for a transfer, its bytes at the HBM's rate
+    time_ns: float = 0.0  # of the mean busy PE; removing the waste saves less where other work hides it
     nbytes: int = 0  # moved by the DMA engines
 
     def with_stake(self) -> "Waste":

@@ -100,7 +100,7 @@ class Block(Dynamic):
             return str(self)
         values = np.asarray(self)
         numbers = values.astype(np.float64) if self.dtype.is_floating() else values
-        return np.array2string(numbers, formatter={"all": lambda number: format(number.item(), spec)})
+        return np.array2string(numbers, formatter={"all": lambda number: format(number, spec)})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         tracer = active_tracer()

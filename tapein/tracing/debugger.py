@@ -140,7 +140,7 @@ class _EagerTracer(Tracer):
         attrs: dict[str, Any] = NO_ATTRS,
     ) -> Node:
         if name == "print":
-            with np.printoptions(formatter={"int": hex} if attrs["hex"] else None):  # type: ignore[arg-type]
+            with np.printoptions(formatter={"int": hex} if attrs["hex"] else None):
                 pid = format_program(self.launch.grid, int(self.programs[0]))
                 print(f"pid ({pid}) {attrs['message']}", *map(self.shown, args))
         return super().emit(name, args, dtype, shape, attrs)
@@ -164,7 +164,7 @@ def _reads(launch: Launch, store: MemoryStore, program: int) -> _Reads:
     ops = locate(launch.kernel, program)[0].ops
     wanted = {index for index, op in enumerate(ops) if op.access and op.has_value}
     reads: _Reads = defaultdict(deque)
-    for index, value in sorted(recompute(launch, store, program, wanted).items()):
+    for index, (_, value) in sorted(recompute(launch, store, program, wanted).items()):
         reads[ops[index].site.file, ops[index].site.line, ops[index].shape].append(value)
     return reads
 

@@ -122,14 +122,16 @@ def multiplies(a, b, c):
     i, total = tl.arange(0, 16), tl.zeros((16, 16), tl.float32)
     for k in range(2):
         left = tl.load(a + i[:, None] * 32 + k * 16 + i)
-        total += tl.dot(left, tl.load(b + (k * 16 + i[:, None]) * 16 + i))  # dot
+        product = tl.dot(left, tl.load(b + (k * 16 + i[:, None]) * 16 + i))  # dot
+        total += product  # add
     tl.store(c + i[:, None] * 16 + i, total)
 
 
-def test_partial_products_of_host_arrays_that_have_changed_since(capsys):
+def test_partial_products_of_host_arrays_that_have_changed_since():
     a, b = (np.random.default_rng(0).integers(-3, 4, x).astype(np.float16) for x in ((16, 32), (32, 16)))
-    expected = a[:, :16] @ b[:16]
+    product, total = a[:, 16:] @ b[16:], a @ b
     with tapein.Device() as dev:
         multiplies[(1,)](a, b, np.zeros((16, 16), np.float32))
     a[:] = 0
-    assert np.array_equal(dev.result().values(line_of(multiplies, "dot")), expected)
+    for mark, expected in (("dot", product), ("add", total)):  # the log has the two as one op
+        assert np.array_equal(dev.result().values(line_of(multiplies, mark), iteration=1), expected)

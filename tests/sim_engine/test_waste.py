@@ -39,8 +39,9 @@ def twice(x, y, WASTE: tl.constexpr):
 @tapein.jit
 def invariant(x, y, WASTE: tl.constexpr):
     i = tl.arange(0, 16)
-    weight, total = tl.load(x + 48 + i), tl.zeros((16,), tl.float32)
-    scale = tl.exp(weight)
+    total = tl.zeros((16,), tl.float32)
+    if not WASTE:
+        scale = tl.exp(tl.load(x + 48 + i))
     for k in range(3):
         if WASTE:
             weight = tl.load(x + 48 + i)  # load
@@ -106,10 +107,7 @@ def reloads(x, y, WASTE: tl.constexpr):
     ],
 )
 def test_waste_is_found_at_its_line_and_not_in_the_twin(kernel, marks):
-    found = places(run(kernel, WASTE=True))
-    if kernel is invariant:  # the exp before its loop goes unused
-        found = {place for place in found if place[0] != "dead_op"}
-    assert found == marked(kernel, **marks)
+    assert places(run(kernel, WASTE=True)) == marked(kernel, **marks)
     assert run(kernel, WASTE=False).waste() == []
 
 
@@ -119,6 +117,18 @@ def test_the_stake_counts_every_program_and_launch():
     (load,) = [x for x in run(twice, 4, device=dev, WASTE=True).waste() if x.kind == "repeated_load"]
     assert (load.nbytes, load.count, load.other_line) == (2 * 4 * 16 * 4, 8, line_of(twice, "first"))
     assert "512 B" in load.message
+
+
+@tapein.jit
+def adds_two(x, y, WASTE: tl.constexpr):
+    i = tl.program_id(0) * 8192 + tl.arange(0, 8192)
+    a = tl.load(x + i)
+    tl.store(y + i, a + (tl.load(x + i) if WASTE else a))
+
+
+def test_the_time_at_stake_is_about_what_the_repair_saves():
+    wasteful, repaired = (run(adds_two, 256, 256 * 8192, WASTE=x) for x in (True, False))
+    assert wasteful.waste()[0].time_ns == pytest.approx(wasteful.time_ns - repaired.time_ns, rel=0.3)
 
 
 @tapein.jit

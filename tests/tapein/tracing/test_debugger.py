@@ -177,3 +177,13 @@ def test_a_real_pdb_session_under_json():
     )
     assert done.returncode == 0 and "error_analysis" in json.loads(done.stdout)
     assert "array([20., 21.], dtype=float32)" in done.stderr and "array(82." in done.stderr
+
+
+def test_a_saved_log_is_enough_for_waste_and_error(tapein_command, tmp_path):
+    options, log = ("--waste", "--explain-error", "--json"), tmp_path / "run.tape"
+    run = tapein_command("run", "gemm", "-p", "m=7", "-p", "n=7", "-p", "k=7", "--save-log", log, *options)
+    again = tapein_command("replay", log, "--fail-on", "matrix_padding", *options)
+    first, second = json.loads(run.out), json.loads(again.out)
+    assert (run.status, again.status) == (0, 1)
+    assert first["error_analysis"] == second["error_analysis"] and first["error_analysis"]["lines"]
+    assert first["findings"][0]["time_ns"] == second["findings"][0]["time_ns"] > 0
