@@ -5,7 +5,7 @@ nearest copy. Links between chips join the NoC where the memory ports do, and by
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import lru_cache
 
 import numpy as np
@@ -51,7 +51,8 @@ class Fabric:
         self._faint_share = _FAINT_LOAD / LINKS_OF_A_CHIP[system.topology]
 
     def route(self, chip: int, pe: int, kind: Transfer, engine: Demand) -> Route:
-        here, total = (chip, pe), Counter[tuple[int, Limit]]()
+        here = chip, pe
+        total: _Loads = defaultdict(float)
         latency_ps, channel_bytes, is_local = 0.0, [], True
         for shard, nbytes in kind.shards:
             copies = kind.buffer.copies(shard)
@@ -69,7 +70,8 @@ class Fabric:
                 )
                 channel_bytes += [(place[0], nbytes / self.chip.hbm.channels)] if place[1] == IN_HBM else []
                 is_local = is_local and place == here
-            total.update(tree)
+            for server, ps in tree.items():
+                total[server] += ps
         demands, faint = self._demands(total, kind.buffer.is_semaphore)
         if is_local:  # the TCM's port moves the bytes, and the engine only starts it
             engine = self.servers.engine_demand(chip, pe, kind.is_write, 0, 0)

@@ -1,5 +1,6 @@
 """The benches of the collectives. `nbytes` is the input buffer on each device."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -46,9 +47,9 @@ def _sum(x: Tensor) -> np.ndarray:
     return total
 
 
-def _tolerances(dev: Device, x: Tensor, terms: int) -> dict[str, float]:
+def _expect(x: Tensor, out: Tensor, golden: Callable[[], np.ndarray], terms: int = 0) -> None:
     """Each of `terms` additions may round, and partial sums of terms below 1 grow as their count's root."""
-    step = list(dev.precision.steps)[-1]
+    step = list(x.device.precision.steps)[-1]
     stages = [
         as_dtype(name)
         for name in (step.math, step.output)
@@ -56,7 +57,7 @@ def _tolerances(dev: Device, x: Tensor, terms: int) -> dict[str, float]:
     ]
     epsilon = max((dtype.epsilon for dtype in stages if dtype.is_float), default=0.0)
     summed = as_dtype(step.accumulator).epsilon * terms if as_dtype(step.accumulator).is_float else 0.0
-    return {"rtol": epsilon, "atol": summed + epsilon * max(terms, 1) ** 0.5}
+    x.device.expect(out, golden, rtol=epsilon, atol=summed + epsilon * max(terms, 1) ** 0.5)
 
 
 @tapein.bench
@@ -76,7 +77,7 @@ def allreduce(
     def golden() -> np.ndarray:
         return np.broadcast_to(_sum(x), x.shape) if skip is None else _sum(x) + _values(skip)
 
-    dev.expect(out, golden, **_tolerances(dev, x, devices + residual))
+    _expect(x, out, golden, devices + residual)
 
 
 @tapein.bench
@@ -90,7 +91,7 @@ def reduce_scatter(
     """Every device gets one part of the sum of all their buffers; by default in f16."""
     x = _buffers(dev, "reduce_scatter", devices, nbytes, dtype)
     out = collectives.reduce_scatter(x, variant=variant)
-    dev.expect(out, lambda: _parts(_sum(x), devices), **_tolerances(dev, x, devices))
+    _expect(x, out, lambda: _parts(_sum(x), devices), devices)
 
 
 @tapein.bench
@@ -104,7 +105,7 @@ def allgather(
     """Every device gets all their buffers; by default in f16."""
     x = _buffers(dev, "allgather", devices, nbytes, dtype)
     out = collectives.allgather(x, variant=variant)
-    dev.expect(out, lambda: np.tile(x.numpy().ravel(), (devices, 1)), **_tolerances(dev, x, 0))
+    _expect(x, out, lambda: np.tile(x.numpy().ravel(), (devices, 1)))
 
 
 @tapein.bench
@@ -118,6 +119,4 @@ def alltoall(
     """Every device sends one part of its buffer to each; by default in f16."""
     x = _buffers(dev, "alltoall", devices, nbytes, dtype)
     out = collectives.alltoall(x, variant=variant)
-    dev.expect(
-        out, lambda: _parts(x.numpy(), devices).swapaxes(0, 1).reshape(devices, -1), **_tolerances(dev, x, 0)
-    )
+    _expect(x, out, lambda: _parts(x.numpy(), devices).swapaxes(0, 1).reshape(devices, -1))
