@@ -131,6 +131,8 @@ class BenchResult:
 
     def waste(self) -> list[Waste]:
         """Work that the kernels need not do, by line, with the most time at stake first."""
+        if self.review.forgotten and self.review.asked_waste:  # it was sought before the ops were dropped
+            return self.review.waste(self.engine.op_log.launches)
         return self.review.waste(self._whole_log("result.waste").launches)
 
     def explain_error(self) -> ErrorAnalysis:

@@ -236,6 +236,7 @@ def test_waste_that_was_asked_for_outlives_forgotten_launches():
         run(reloads, device=dev, WASTE=True)
         dev.forget_launches()
     (found,) = dev.result().findings
+    assert dev.result().waste() == [found]
     assert (found.count, found.nbytes, found.message.count("At stake")) == (3, 3 * 64, 1)
 
 
