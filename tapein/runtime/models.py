@@ -63,6 +63,10 @@ def model(
     return found if found.time_ns <= default.time_ns else default
 
 
+def front_end_of(reference: str) -> Callable[..., "ModelResult"]:
+    return _front_end(_kind_of(reference))
+
+
 def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
