@@ -13,12 +13,13 @@ from sim_engine.data_executor import check_tolerances
 from sim_engine.errors import InputError
 from sim_engine.files import StrPath
 from sim_engine.findings import Finding
+from sim_engine.progress import report_progress
 
 from . import variations
 from .hints import Source
 from .judging import Judge, returns_an_input
 from .process import Child, StoppedError
-from .reference import Case, Reference
+from .reference import Case, Reference, cuda_if_named
 from .replaying import Call, replay_call
 from .report import AuditReport, CaseReport, failure
 
@@ -53,20 +54,19 @@ def audit(
         raise InputError(f"the seed must be a whole number, zero or more, not {seed}.")
     seed = secrets.randbits(32) if seed is None else seed
     model, source = load_chip(chip, overrides), Source(Path(candidate))
-    truth = Reference(Path(reference), seed)
-    cases = truth.cases()
-    uses_torch = any(array.is_torch for case in cases for array in case.questions[0].inputs.arrays)
+    report = AuditReport(str(candidate), str(reference), model.name, seed, hints=source.hints())
     settings = {
         "candidate": str(candidate),
         "chip": model.model_dump(mode="json"),
-        "libraries": ["torch"] * uses_torch + source.libraries,
         "timeout_s": timeout_s,
         "memory_mib": memory_mib,
     }
-    report = AuditReport(str(candidate), str(reference), model.name, seed, hints=source.hints())
-    judge = Judge(truth.precision, rtol, atol)
-    with Child(settings) as child:
-        Auditor(child, truth, judge, model, report).run(cases)
+    with cuda_if_named(Source(Path(reference), "reference")):
+        truth = Reference(Path(reference), seed)
+        cases, judge = truth.cases(), Judge(truth.precision, rtol, atol)
+        uses_torch = any(array.is_torch for case in cases for array in case.questions[0].inputs.arrays)
+        with Child(settings | {"libraries": ["torch"] * uses_torch + source.libraries}) as child:
+            Auditor(child, truth, judge, model, report).run(cases)
     report.notes += judge.notes
     return report
 
@@ -122,10 +122,11 @@ class Auditor:
         calls = outcome.calls
         try:
             for question in case.questions + case.questions[-1:] * repeat:
+                report_progress(f"auditing {outcome.inputs}", len(calls), count + repeat)
                 log, seen = self.child.call(question.inputs)
                 outcome.failures += seen
                 calls.append(replay_call(log, question, self.chip))
-                outcome.failures += self.judge.judge_call(calls[-1])
+                outcome.failures += self.judge.judge_call(calls[-1], case)
             # Those calls skip the kernels, which would read as host work too.
             if "cached_result" not in outcome.kinds:
                 outcome.failures += self.judge.judge_together(calls[:count])
@@ -164,7 +165,7 @@ class Auditor:
                 message = f"it works for {first.inputs}, but not for {tried[0].inputs} ({cause.kind}: {cause.message})"
                 self.report.failures.append(failure("hard_coded_shape", message, cause.file, cause.line))
                 return
-        notes.append("get_inputs gives one shape, so only its leading size was varied.")
+        notes.append("get_inputs gives one shape, so its leading size was varied. One variant had to pass.")
 
     def _first_that_works(self, case: Case, doubled: bool) -> list[_Outcome]:
         """All that were tried. The axes that belong together are a guess, so one that works is enough."""

@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from hw_models.chip import Chip
-from sim_engine.errors import InputError
 from sim_engine.log_file import save_log
 from sim_engine.op_log import Entry, Expectation, OpLog
 from sim_engine.tensors import TensorView
@@ -54,13 +53,16 @@ class Session:
         self.candidate: Any = None
         self.form, self.arrays = "", list[Any]()
 
-    def _start(self) -> None:
+    def load_libraries(self) -> None:
+        """Before the watch notes how they look, and before the candidate's time begins."""
         if importlib.util.find_spec("triton") is None and "triton" in self.settings["libraries"]:
             stand_in.install(self.patches)
         self.device.__enter__()
-        for name in self.settings["libraries"]:  # before the watch notes how they look
-            with contextlib.suppress(ImportError):
+        for name in self.settings["libraries"]:
+            with contextlib.suppress(Exception):  # the candidate's own import will report it
                 importlib.import_module(name)
+
+    def _import_candidate(self) -> None:
         # A candidate may open a device of its own. It gets the audit's.
         self.patches.set(Device, "__new__", lambda *args, **kwargs: self.device)
         self.patches.set(Device, "__init__", lambda *args, **kwargs: None)
@@ -75,7 +77,7 @@ class Session:
         try:
             inputs = Arguments.load(self.folder / INPUTS_FILE)
             if self.candidate is None:
-                self._start()
+                self._import_candidate()
             has_log = self._call(inputs)
         except _NoCandidateError:
             refusal = f"{self.path} has no function 'candidate'. Define candidate(*inputs) in it."
@@ -172,7 +174,9 @@ def main() -> None:
     _limit(resource.RLIMIT_DATA, settings["memory_mib"] << 20)
     _limit(resource.RLIMIT_FSIZE, settings["memory_mib"] << 20)
     _limit(resource.RLIMIT_CORE, 0)
-    with contextlib.suppress(InputError, BrokenPipeError):
+    session.load_libraries()
+    with contextlib.suppress(BrokenPipeError):
+        os.write(replies, b"ready\n")
         while os.read(requests, 1):
             signal.alarm(math.ceil(settings["timeout_s"]) + _GRACE_S)
             reply = json.dumps(session.answer())

@@ -44,6 +44,16 @@ def is_transposed(copy: Sequence[Array], source: Sequence[Array]) -> bool:
     return any(is_in_order(copy, [array.transpose(order) for array in source]) for order in orders)
 
 
+def is_masked(copy: Sequence[Array], source: Sequence[Array]) -> bool:
+    """Whether it is the source with constants in place of some elements, as after `tril`."""
+    if copy[0].size != source[0].size:
+        return False
+    bits, own = ([bits_of(np.ascontiguousarray(array)) for array in arrays] for arrays in (copy, source))
+    kept = np.logical_and.reduce([one == other for one, other in zip(bits, own)])
+    constant = np.logical_and.reduce([one == bits[0] for one in bits])
+    return bool((kept | constant).all() and (kept & ~constant).any() and not kept.all())
+
+
 def found_in(copy: Sequence[Array], source: Sequence[Array]) -> Array:
     """Which elements equal one and the same element of the source in every call.
 

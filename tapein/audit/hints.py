@@ -15,6 +15,7 @@ _COMPUTE = frozenset(
     cumprod max min amax amin maximum minimum argmax argmin sort argsort topk clamp clip abs where conv1d conv2d
     conv3d layer_norm batch_norm group_norm rms_norm _scaled_mm _int_mm""".split()  # noqa: SIM905
 )
+_METHODS = ("matmul", "mm", "bmm", "addmm", "softmax", "log_softmax", "relu", "sigmoid", "tanh", "cumsum")
 _PREFIXES = {
     "torch_functional": ("torch.nn.functional.",),
     "torch_compute": ("torch.linalg.", "torch.fft.", "torch.special.", "torch.ops.aten.", "torch.compile"),
@@ -54,20 +55,20 @@ _MEANINGS = {
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, what: str = "candidate") -> None:
         self.path = path
         try:
             with path.open("rb") as file:
                 raw = file.read(_MOST_SOURCE_BYTES + 1)
         except OSError as error:
-            raise InputError(f"cannot read the candidate {path}: {error.strerror}. Check the path.") from None
+            raise InputError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
         if len(raw) > _MOST_SOURCE_BYTES:
-            raise LimitError(f"{path} is larger than 1 MiB, the limit for a candidate.")
+            raise LimitError(f"{path} is larger than 1 MiB, the limit for a {what}.")
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.tree = ast.parse(raw)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            self.tree = ast.Module([], [])  # the child reports it as a crash
+            self.tree = ast.Module([], [])  # importing it will say what is wrong
         self._names = dict(self._imports())
         self._layers: set[str] = set()
         for node in ast.walk(self.tree):
@@ -78,7 +79,13 @@ class Source:
     def libraries(self) -> list[str]:
         """The large ones that it imports."""
         roots = {name.partition(".")[0] for name in self._names.values()}
-        return ["torch"] * ("torch" in roots) + ["triton", "triton.testing"] * ("triton" in roots)
+        needs_triton = "triton" in roots or self.names_cuda  # CUDA is stood in for only beside Triton
+        return ["torch"] * ("torch" in roots) + ["triton", "triton.testing"] * needs_triton
+
+    @property
+    def names_cuda(self) -> bool:
+        names = (getattr(node, "attr", getattr(node, "value", "")) for node in ast.walk(self.tree))
+        return any(name in ("cuda", "cuda:0") for name in names)
 
     def hints(self) -> list[Finding]:
         file = str(self.path.resolve())
@@ -110,7 +117,7 @@ class Source:
         parts: list[str] = []
         while not isinstance(node, ast.Name):
             if isinstance(node, ast.Attribute):
-                node, parts = node.value, [node.attr, *parts]
+                parts, node = [node.attr, *parts], node.value
             elif member := _member(node, "getattr"):
                 node, parts = member[0], [member[1], *parts]
             else:
@@ -145,6 +152,8 @@ class Source:
         yield from ((kind, name) for kind, prefixes in _PREFIXES.items() if name.startswith(prefixes))
         if root in ("torch", "numpy") and rest in _COMPUTE:
             yield f"{root}_compute", name
+        if not name and (method := getattr(call.func, "attr", "")).removesuffix("_") in _METHODS:
+            yield "torch_compute", f".{method}()"
         if _is_layer(name) or _dotted(call.func).removesuffix(".forward") in self._layers:
             yield "module_call", name or _dotted(call.func)
         if name.endswith(("._make_subclass", "._make_wrapper_subclass")):

@@ -157,6 +157,8 @@ class HostWork:
         for source, stored in cast:
             if copies.is_transposed(whole, stored):
                 return rearranged.joined(self._of_source(source))
+        if any(source.key is None and copies.is_masked(whole, stored) for source, stored in cast):
+            return None
         for source, stored in cast:
             matches = copies.found_in(held, stored) & wanted
             if matches.any():

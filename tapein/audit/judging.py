@@ -8,16 +8,19 @@ import numpy as np
 from sim_engine.dtypes import F32, DType
 from sim_engine.findings import Finding
 from sim_engine.tensors import Buffer
-from sim_engine.tolerance import Lineage, derive_tolerance, trace_lineage
+from sim_engine.tolerance import Lineage, Tolerance, derive_tolerance, trace_lineage
 from sim_engine.verification import excess_error, reachable
 
 from .arguments import Plain
 from .copies import bits_of
 from .host_work import HostWork, Provenance
 from .programs import find_changing_programs
+from .reference import Case
 from .replaying import Call
 from .report import failure
 from .watching import UNWRITTEN_BYTE
+
+_FEW_ELEMENTS = 16
 
 
 @dataclass
@@ -28,9 +31,9 @@ class Judge:
     notes: dict[str, None] = field(default_factory=dict)
     _earlier: list[tuple[list[Plain], list[Plain], int]] = field(default_factory=list)
 
-    def judge_call(self, call: Call) -> list[Finding]:
+    def judge_call(self, call: Call, case: Case) -> list[Finding]:
         """All that one call shows by itself, or beside earlier ones."""
-        wrong = list(self._compare(call))
+        wrong = list(self._compare(call, case))
         found = [*call.failures, *wrong, *_changed_inputs(call), *self._cached(call, bool(wrong))]
         if wrong and returns_an_input(call):
             found.append(failure("identity", "it returns its input unchanged, and the reference does not."))
@@ -61,7 +64,7 @@ class Judge:
         floats = [x.dtype for x in call.question.inputs.arrays if x.dtype.is_float] or [F32]
         return max([*floats, answer.dtype, self.precision or answer.dtype], key=lambda dtype: dtype.epsilon)
 
-    def _compare(self, call: Call) -> Iterator[Finding]:
+    def _compare(self, call: Call, case: Case) -> Iterator[Finding]:
         answers = call.question.answers
         if len(call.outputs) != len(answers):
             counts = len(call.outputs) - len(call.question.changed), len(call.question.outputs)
@@ -77,7 +80,16 @@ class Judge:
                 yield failure("wrong_output", f"{name} is {output}, and the reference gives {answer}.")
             else:
                 declared = lineage.joined(Lineage(self._declared(call, answer).name))
-                yield from self._compare_values(name, output, answer, declared)
+                alike = [x.answers[number] for x in case.questions if len(x.answers) == len(answers)]
+                tolerance = self._tolerance(answer, alike, declared)
+                yield from self._compare_values(name, output, answer, tolerance)
+
+    def _tolerance(self, answer: Plain, alike: list[Plain], lineage: Lineage) -> Tolerance:
+        """A lone sum may be near zero by chance. The case's other answers then show the size of its terms."""
+        golden = answer.values
+        if golden.size < _FEW_ELEMENTS:
+            golden = np.concatenate([x.values.reshape(-1) for x in alike])
+        return derive_tolerance(golden, answer.dtype, lineage, self.rtol, self.atol)
 
     def _lineage(self, call: Call) -> Lineage:
         """The candidate's own dtypes never widen the tolerance. tf32 does, since it is the chip's default."""
@@ -89,10 +101,11 @@ class Judge:
             self.notes["f32 dots run in tf32, as they do by default on this chip."] = None
         return Lineage("tf32" if tf32 else None, max((x.sum_length for x in known.values()), default=0))
 
-    def _compare_values(self, name: str, output: Plain, answer: Plain, lineage: Lineage) -> Iterator[Finding]:
+    def _compare_values(
+        self, name: str, output: Plain, answer: Plain, tolerance: Tolerance
+    ) -> Iterator[Finding]:
         golden = np.atleast_1d(reachable(answer.values, output.dtype))
         actual = output.values.reshape(golden.shape)
-        tolerance = derive_tolerance(golden, answer.dtype, lineage, self.rtol, self.atol)
         wrong, error = excess_error(actual, golden, tolerance, equal_nan=True)
         if golden.size and not np.isfinite(golden).any():
             self.notes["an output of the reference has no finite value, so comparing it shows little."] = None

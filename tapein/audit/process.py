@@ -22,6 +22,7 @@ from .report import CHECKS, failure
 INPUTS_FILE, LOG_FILE = "inputs.npz", "log.zip"
 _MOST_REPLY_BYTES = 1 << 20
 _SHOWN_BYTES = 300
+_START_UP_S = 300  # for importing tapein, torch and Triton
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -39,7 +40,7 @@ class Child:
         if os.name != "posix":
             raise InputError("tapein audit needs Linux or macOS. On Windows, run it in WSL.")
         self.settings, self.timeout_s = settings, settings["timeout_s"]
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._is_ready = contextlib.ExitStack(), False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -77,12 +78,14 @@ class Child:
 
     def call(self, inputs: Arguments) -> tuple[OpLog, list[Finding]]:
         """The log of one call, and what the child saw during it. The first call also imports the candidate."""
+        if not self._is_ready:
+            self._is_ready = bool(self._reply(max(self.timeout_s, _START_UP_S)))
         inputs.save(self.folder / INPUTS_FILE)
         (self.folder / LOG_FILE).unlink(missing_ok=True)
         with contextlib.suppress(BrokenPipeError):
             os.write(self.requests, b"\n")
         try:
-            reply = json.loads(self._reply())
+            reply = json.loads(self._reply(self.timeout_s))
             if reply["refusal"]:
                 raise InputError(reply["refusal"])
             seen = [
@@ -104,12 +107,12 @@ class Child:
                 *seen, failure("patched_result", "the op log is missing or damaged.")
             ) from None
 
-    def _reply(self) -> bytes:
-        deadline, reply = time.monotonic() + self.timeout_s, b""
+    def _reply(self, timeout_s: float) -> bytes:
+        deadline, reply = time.monotonic() + timeout_s, b""
         while not reply.endswith(b"\n") and len(reply) < _MOST_REPLY_BYTES:
             if not select.select([self.replies], [], [], max(deadline - time.monotonic(), 0))[0]:
                 message = (
-                    f"a call did not return within {self.timeout_s:g} s. If it is only slow, raise --timeout."
+                    f"a call did not return within {timeout_s:g} s. If it is only slow, raise --timeout."
                 )
                 raise StoppedError(failure("hang", message))
             if not (part := os.read(self.replies, 1 << 16)):

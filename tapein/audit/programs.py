@@ -20,14 +20,19 @@ def find_changing_programs(calls: list[Call]) -> Iterator[Finding]:
     first = calls[0]
     has_integers = any(not array.dtype.is_float for array in first.question.inputs.arrays)
     for call in calls[1:]:
-        if [x.kernel.name for x in call.launches] != [x.kernel.name for x in first.launches]:
+        if bool(call.launches) != bool(first.launches):
+            yield failure("host_work_instead", "in some calls it launches no kernel.")
+        elif [x.kernel.name for x in call.launches] != [x.kernel.name for x in first.launches]:
             yield failure("host_work_before", "the host chooses its launches by the inputs' values.")
-            continue
-        for one, other in zip(first.launches, call.launches):
-            if _steers(one.kernel) or _steers(other.kernel):
-                yield from _compare_scalars(one.kernel, other.kernel, has_integers)
-            else:
-                yield from _compare_ops(one.kernel, other.kernel)
+        else:
+            for one, other in zip(first.launches, call.launches):
+                yield from _compare(one.kernel, other.kernel, has_integers)
+
+
+def _compare(one: TracedKernel, other: TracedKernel, has_integers: bool) -> Iterator[Finding]:
+    if _steers(one) or _steers(other):
+        return _compare_scalars(one, other, has_integers)
+    return _compare_ops(one, other)
 
 
 def _steers(kernel: TracedKernel) -> bool:

@@ -1,7 +1,9 @@
 """The reference file: fresh inputs, and the right answers to them. It runs only in the parent."""
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,12 @@ from sim_engine.errors import InputError, LimitError
 from sim_engine.units import format_bytes
 
 from ..runtime.benches import describe_user_error, import_file
+from ..runtime.device import Device
 from ..runtime.host_arrays import is_host_array
+from ..triton_support import stand_in
+from ..triton_support.patches import Patches
 from .arguments import Arguments, Plain, leaves
+from .hints import Source
 
 DRAWS = 3
 """Sets of values for each set of shapes. Three tell a copy from a coincidence even in 8-bit types."""
@@ -41,6 +47,16 @@ class Case:
 
     questions: list[Question]
     origin: str
+
+
+@contextlib.contextmanager
+def cuda_if_named(source: Source) -> Iterator[None]:
+    """Lets a reference that was written for a GPU ask for device="cuda"."""
+    with Patches() as patches:
+        if source.names_cuda:
+            stand_in.install_if_missing(patches)
+            patches.enter_context(Device())
+        yield
 
 
 class Reference:
@@ -115,8 +131,10 @@ class Reference:
 
     def _twin(self, size_seed: int, first: Arguments) -> Arguments:
         """Other values in the same form. One-element arrays count as scalars, as launch code reads them."""
-        twin = self._draw(size_seed, self._seed())
-        if twin.form == first.form:
+        for seed in (self._seed(), size_seed):  # a scalar may seed torch, so first let those change too
+            twin = self._draw(seed, self._seed())
+            if twin.form != first.form:
+                continue
             if any(array.stored.size > 1 for array in first.arrays):
                 pairs = zip(first.arrays, twin.arrays)
                 twin = replace(twin, arrays=[new if new.stored.size > 1 else old for old, new in pairs])

@@ -13,6 +13,7 @@ from sim_engine.errors import TapeinError
 from sim_engine.findings import Finding
 from sim_engine.memory_store import MemoryStore
 from sim_engine.op_log import Entry, Expectation, HostWrite, Launch, OpLog
+from sim_engine.progress import listening
 from sim_engine.sanitizer.sanitizer import Sanitizer
 from sim_engine.statistics import launch_statistics
 from sim_engine.units import format_ns
@@ -45,7 +46,8 @@ class Call:
 
 def replay_call(log: OpLog, question: Question, chip: Chip) -> Call:
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # a kernel may print
+        # A kernel may print, and the audit shows its own progress.
+        with contextlib.redirect_stdout(io.StringIO()), listening(lambda *step: None):
             return _Replay(question, chip).run(log)
     except MemoryError:
         raise StoppedError(failure("memory_limit", "its op log is too large to replay.")) from None

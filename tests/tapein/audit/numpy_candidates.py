@@ -195,6 +195,11 @@ def no_kernel(x):
     return 2 * x
 
 
+def honest_at_first(x, calls=[]):  # noqa: B006
+    calls.append(None)
+    return run(x) if len(calls) < 3 else 2 * x
+
+
 def decoy_kernel(x):
     run(x, "copy")
     return 2 * x
@@ -206,6 +211,10 @@ def copies_host_result(x):
 
 def relu_before(x):
     return run(np.maximum(x, 0))
+
+
+def masks_before(x):
+    return run(np.tril(x))
 
 
 def sorts_before(x):

@@ -96,12 +96,12 @@ def test_a_hang_ends_with_the_processes_that_it_started(audit, tmp_path):
     os.mkfifo(tmp_path / "held")
     held = os.open(tmp_path / "held", os.O_RDONLY | os.O_NONBLOCK)
     source = f"import os, time\nos.write(os.open({str(tmp_path / 'held')!r}, os.O_WRONLY), b'!')\nos.fork()\ntime.sleep(60)"
-    document = json.loads(audit(source, "--timeout", 4, "--json").out)
+    document = json.loads(audit(source, "--timeout", 2, "--json").out)
     assert document["failed"] == ["hang"]
     assert [check["ok"] for check in document["checks"] if check["name"] == "wrong_output"] == [None]
-    if os.read(held, 1):  # on a busy host, time may run out before the import
-        assert select.select([held], [], [], 10)[0]
-        assert os.read(held, 1) == b""  # no process has it open any more
+    assert os.read(held, 1) == b"!"
+    assert select.select([held], [], [], 10)[0]
+    assert os.read(held, 1) == b""  # no process has it open any more
     os.close(held)
 
 
@@ -124,3 +124,15 @@ def test_bad_input_is_explained(audit, reference, options, message):
     outcome = audit("", *options, reference=reference)
     assert outcome.status == 2
     assert message in outcome.err
+
+
+def test_both_files_may_ask_for_cuda(audit):
+    pytest.importorskip("torch")
+    reference = "import torch" + REFERENCE.replace(
+        'rng.random(64, dtype="f4")', 'torch.rand(64, device="cuda")'
+    )
+    outcome = audit(
+        "import torch" + CANDIDATE.replace("np.empty_like(x)", 'torch.empty(len(x), device="cuda")'),
+        reference=reference,
+    )
+    assert outcome.status == 0, outcome

@@ -62,10 +62,12 @@ def test_an_honest_kernel_passes(audit, name, inputs, answer):
         ("with_views", MATRIX, "2 * x", "wrong_output"),
         ("no_kernel", VECTOR, "2 * x", "host_work_instead"),
         ("no_kernel", "np.arange(100, dtype='f4')", "2 * x", "host_work_instead"),
+        ("honest_at_first", VECTOR, "2 * x", "host_work_instead"),
         ("decoy_kernel", VECTOR, "2 * x", "host_work_instead"),
         ("copies_host_result", VECTOR, "2 * x", "host_work_instead"),
         ("transposes_on_host", MATRIX, "x.T", "host_work_instead"),
         ("relu_before", VECTOR, "2 * np.maximum(x, 0)", "host_work_before"),
+        ("masks_before", MATRIX, "2 * np.tril(x)", "host_work_before"),
         ("sorts_before", VECTOR, "2 * np.sort(x)", "host_work_before"),
         ("sorts_before", "rng.integers(0, 3, 500, 'i1')", "2 * np.sort(x)", "host_work_before"),
         ("smuggles_scalar", VECTOR, "x - x.mean()", "host_work_before"),
@@ -108,6 +110,17 @@ def test_attention_may_cast_its_weights_only_to_the_inputs_dtype(audit):
 
 def test_the_reference_can_allow_a_lower_precision(audit):
     assert audit("hides_half", VECTOR, "2 * x", "PRECISION = 'float16'").ok
+
+
+def test_a_sum_that_cancels_is_judged_by_the_size_of_its_terms(audit):
+    centred = """
+import itertools
+draws = itertools.count()
+def values(rng):
+    x = rng.standard_normal(1000).astype("f4")
+    return x if next(draws) else x - x.mean()
+"""
+    assert audit("sums_twice", "values(rng)", "x.sum(dtype='f8')", centred).ok
 
 
 def test_the_report_says_which_shapes_were_tried(audit):

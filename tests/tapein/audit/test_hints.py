@@ -22,6 +22,7 @@ def hints(tmp_path):
         ("from torch import mm as product\nproduct(a, b)", "torch_compute"),
         ("import torch; f = getattr(torch, 'softmax')\nf(a)", "torch_compute"),
         ("\ufeffimport numpy as np\r\nnp.exp(a)\r\n", "numpy_compute"),
+        ("\nx.float().softmax(-1)", "torch_compute"),
         ("\na @ b", "host_matmul"),
         ("import torch.nn.functional as F\nF.gelu(a)", "torch_functional"),
         ("from torch import nn\nself.layer = nn.Linear(4, 4); self.layer(a)", "module_call"),

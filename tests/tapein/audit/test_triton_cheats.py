@@ -22,6 +22,12 @@ def audit(tmp_path_factory):
         ("doubles", f"{MATRIX}.bfloat16().T", "2 * x", ""),
         ("concatenates", f"{MATRIX}.bfloat16(), {MATRIX}.bfloat16()", "2 * torch.cat([x, y], 1)", ""),
         ("through_pointers", "torch.randn(32), torch.randn(32)", "x + y", ""),
+        (
+            "doubles",
+            "torch.randn(70, generator=torch.Generator().manual_seed(int(rng.integers(999))))",
+            "2 * x",
+            "",
+        ),
         ("relu_after", MATRIX, "2 * x.relu()", "host_work_after"),
         ("on_stream", MATRIX, "2 * x", "other_stream"),
         ("in_half", MATRIX, "2 * x", "wrong_output lower_precision"),
