@@ -1,14 +1,8 @@
 """Tiny language models: configs of every family, and random checkpoints made by transformers."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
-
-# Hugging Face has a package named `kernels`, which transformers imports. Our folder must not hide it.
-_TESTS = Path(__file__).resolve().parent
-sys.path.sort(key=lambda entry: Path(entry).resolve() in (_TESTS.parent, _TESTS))
 
 SIZES = {
     "hidden_size": 48,

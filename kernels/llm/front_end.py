@@ -61,6 +61,7 @@ def run(
     capacity_bytes = int(dev.chip.hbm.capacity_gib * 2**30)
     layout.check_fits(model, capacity_bytes)
     dev.use_chips(tp)
+    dev.about["mirrored_chips"] = tp  # the first chip's launches stand for every chip's
     if len({(len(shard.heads), len(shard.width)) for shard in layout.shards}) > 1:
         notes.append(f"{tp} chips do not share the model evenly; the one with the most sets the pace")
     net = Network(dev, keep_log or not (dev.verify_data or every_token))
