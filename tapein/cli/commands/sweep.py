@@ -1,0 +1,114 @@
+"""`tapein sweep`."""
+
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from .. import options
+from ..output import print_json, working
+
+
+def _option(flag: str, metavar: str | None, text: str, *short: str) -> Any:
+    return typer.Option(flag, *short, metavar=metavar, help=text)
+
+
+def run_sweep(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="BENCH|WORKLOAD.toml",
+            help="A bench, FILE.py[:NAME], a workload file, model:MODEL, or exec:SCRIPT.py.",
+        ),
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- ARGS]", help="A script's own. {NAME} in them stands for a parameter."),
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        _option(
+            "--vary",
+            "KEY=A,B,C",
+            "A chip key or a parameter, with values or ranges such as 8:64:8 and 8:64:x2. "
+            "Keys vary together as in pe.count,hbm.stacks=16/2,32/4.",
+        ),
+    ] = None,
+    out: Annotated[
+        str | None,
+        _option("--out", "FILE.csv", "Write rows here as they finish, and resume from them.", "-o"),
+    ] = None,
+    limits: Annotated[
+        list[str] | None, _option("--limit", "'COLUMN<=X'", "Choose only among rows that keep to this.")
+    ] = None,
+    minimize: Annotated[
+        list[str] | None, _option("--minimize", "COLUMN", "What to choose by. Default time_ns.")
+    ] = None,
+    maximize: Annotated[list[str] | None, _option("--maximize", "COLUMN", "The same, for the most.")] = None,
+    report: Annotated[
+        str | None,
+        _option("--report", "FILE.html", "Write a report, which also puts the choice to the test."),
+    ] = None,
+    search: Annotated[int | None, _option("--search", "N", "Run only N points, which Optuna picks.")] = None,
+    workers: Annotated[
+        int | None, _option("--workers", "N", "Processes. Default one a core; 0 runs in this one.", "-j")
+    ] = None,
+    scheduler: Annotated[str | None, _option("--scheduler", "ADDRESS", "Run on a Dask cluster.")] = None,
+    restart: Annotated[bool, _option("--restart", None, "Discard the rows that --out holds.")] = False,
+    chip: options.Chip = "npu16",
+    overrides: options.Overrides = None,
+    parameters: options.Parameters = None,
+    verify_data: options.VerifyData = False,
+    timing_only: Annotated[bool, _option("--timing-only", None, "Compute no values in scripts.")] = False,
+    no_sanitize: options.NoSanitize = False,
+    precision: options.Precision = None,
+    rules: options.Rules = None,
+    tune: options.Tune = False,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Run a workload over many chips and parameters, and print the Pareto front."""
+    from ...sweeps import sweep
+
+    try:
+        with working(as_json):
+            result = sweep(
+                target,
+                vary or [],
+                out,
+                chip=chip,
+                overrides=options.parse_pairs(overrides, "--set"),
+                parameters=options.parse_pairs(parameters, "-p"),
+                arguments=arguments or (),
+                limits=limits or (),
+                minimize=minimize or (),
+                maximize=maximize or (),
+                search=search,
+                workers=workers,
+                scheduler=scheduler,
+                restart=restart,
+                report=report,
+                command=shlex.join(["tapein", *sys.argv[1:]]),
+                warn=lambda warning: print(f"warning: {warning}", file=sys.stderr),
+                verify_data=verify_data,
+                timing_only=timing_only,
+                sanitize=not no_sanitize,
+                precision=precision,
+                rules=rules,
+                tune=tune,
+                seed=seed,
+            )
+    except KeyboardInterrupt:
+        again = "the same command" + " without --restart" * restart
+        kept = f"{out} keeps the finished rows, and {again} resumes" if out else "with --out it could resume"
+        print(f"interrupted: {kept}.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(f"{result}" + f"\nthe report is in {report}" * (report is not None))
+    raise typer.Exit(0 if result.ok else 1)
+
+
+COMMANDS = {"sweep": run_sweep}

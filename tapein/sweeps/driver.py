@@ -1,0 +1,131 @@
+"""A sweep from start to end: which points run, where, and the writing of their rows."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hw_models.chip_file import DEFAULT_CHIP, ChipLike
+from sim_engine.errors import InputError, LimitError
+from sim_engine.files import StrPath, check_writable
+from sim_engine.progress import report_progress
+
+from . import search as searching
+from .cluster import Cluster
+from .goals import Goals
+from .points import Row
+from .result import SweepResult
+from .scrutiny import scrutinize
+from .space import Point, Varied
+from .study import Study
+from .table import Table
+from .workers import Runner, local_runner
+
+MOST_POINTS = 100_000
+MOST_SEARCHED = 10_000
+
+
+class _Progress:
+    """The rows so far. Only this process writes them, and only for a point that has none."""
+
+    def __init__(self, study: Study, goals: Goals, table: Table, runner: Runner, total: int) -> None:
+        self.study, self.goals, self.table, self.runner, self.total = study, goals, table, runner, total
+        self.rows: dict[Point, Row] = {}
+        self.resumed = 0
+        self._knows_columns = False
+
+    def rows_at(self, points: list[Point]) -> list[Row]:
+        space, missing = self.study.space, []
+        for point in points:
+            if (row := self.table.get(space.values(point))) is None:
+                missing.append(point)
+            else:
+                self.resumed += 1
+                self._note(point, row)
+        for position, rows in self.runner.run(map(self.study.task, missing)):
+            values = space.values(missing[position])
+            self._note(missing[position], self.table.add(values | rows[0] | values))
+            report_progress("sweep", len(self.rows), self.total)
+        return [self.rows[point] for point in points]
+
+    def _note(self, point: Point, row: Row) -> None:
+        self.rows[point] = row
+        if not self._knows_columns and not row["error"]:  # a model's own have come by now
+            self.goals = self.goals.checked(self.table.columns, lambda column: False)
+            self._knows_columns = True
+
+
+def sweep(
+    target: StrPath,
+    vary: Varied,
+    out: StrPath | None = None,
+    *,
+    chip: ChipLike = DEFAULT_CHIP,
+    overrides: Mapping[str, Any] | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    arguments: Sequence[str] = (),
+    limits: Iterable[str] = (),
+    minimize: Iterable[str] = (),
+    maximize: Iterable[str] = (),
+    search: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    restart: bool = False,
+    report: StrPath | None = None,
+    command: str = "",
+    warn: Callable[[str], object] = lambda warning: None,
+    **options: Any,
+) -> SweepResult:
+    """What `tapein sweep` does. `vary` is its `--vary` texts, or a dict of values by key.
+
+    `options` are the device's, such as `tune`. `command` is shown in the report, and `warn` gets each
+    warning before any point runs. Workers import the main module, so call this under
+    `if __name__ == "__main__":`.
+    """
+    study = Study(os.fspath(target), vary, chip, overrides or {}, parameters or {}, options, arguments)
+    space, table = study.space, Table(study.space.keys, study.figures)
+    goals = Goals.parse(limits, minimize, maximize).checked(table.columns, study.may_come_later)
+    total = _point_count(space.size, search)
+    if report is not None:
+        from .report import import_plotting, write_report
+
+        import_plotting()
+        check_writable(report)
+        if out is not None and os.path.realpath(out) == os.path.realpath(report):
+            raise InputError(f"--out and --report both name {out}. Give each a file of its own.")
+    if scheduler is not None and workers is not None:
+        raise InputError("--workers counts processes on this host, so it cannot go with --scheduler.")
+    warnings = study.warnings()
+    for warning in warnings:
+        warn(warning)
+    runner = local_runner(workers) if scheduler is None else Cluster(scheduler, study.files())
+    with contextlib.closing(runner), contextlib.closing(table):
+        if out is not None:
+            table.open(out, study.fingerprint(), restart)
+        progress = _Progress(study, goals, table, runner, total)
+        if total < space.size:
+            searching.search(space, lambda: progress.goals, total, options.get("seed", 0), progress.rows_at)
+        else:
+            progress.rows_at(list(space.points()))
+        rows = dict(sorted(progress.rows.items()))
+        table.sort(rows.values())
+        saved = out and os.fspath(out)
+        result = SweepResult(study, progress.goals, table.columns, rows, progress.resumed, warnings, saved)
+        if report is not None:
+            result.scrutiny = scrutinize(study, result.goals, rows, runner)
+            write_report(result, report, command)
+    return result
+
+
+def _point_count(size: int, search: int | None) -> int:
+    if search is None:
+        if size > MOST_POINTS:
+            raise LimitError(
+                f"the grid has {size:,} points, and the limit is {MOST_POINTS:,}. Use --search N, or fewer values."
+            )
+        return size
+    if not 0 < search <= MOST_SEARCHED:
+        raise InputError(f"--search {search}: give 1 to {MOST_SEARCHED:,} points.")
+    if search < size:
+        searching.import_optuna()
+    return min(search, size)

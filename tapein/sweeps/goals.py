@@ -1,0 +1,162 @@
+"""What makes a row good: limits on its columns, objectives, and the Pareto front."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sim_engine.errors import InputError, suggest
+
+from .points import Row
+from .space import Value, text_of, value_of
+
+_COMPARISONS: dict[str, Callable[..., bool]] = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_LIMIT = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|==|!=|<|>|=)\s*([^<>=\s].*)")
+
+
+def number_in(row: Row, column: str) -> float | None:
+    value = row.get(column)
+    return float(value) if isinstance(value, int | float) else None
+
+
+@dataclass(frozen=True)
+class Limit:
+    column: str
+    comparison: str
+    bound: Value
+
+    def __str__(self) -> str:
+        return f"{self.column} {self.comparison} {text_of(self.bound)}"
+
+    def excess(self, row: Row) -> float:
+        """0 if the row keeps to the limit, and else by how much it misses, as a share of the bound."""
+        value, compare = number_in(row, self.column), _COMPARISONS[self.comparison]
+        if self.comparison in ("==", "!="):
+            return float(not compare(text_of(row.get(self.column)).lower(), text_of(self.bound).lower()))
+        assert isinstance(self.bound, int | float)
+        if value is None:
+            return 1.0
+        return (
+            0.0 if compare(value, self.bound) else max(abs(value - self.bound) / (abs(self.bound) or 1), 1e-9)
+        )
+
+
+@dataclass(frozen=True)
+class Objective:
+    column: str
+    sign: int = 1  # -1 to maximize
+
+    def __str__(self) -> str:
+        return f"the {'least' if self.sign > 0 else 'most'} {self.column}"
+
+    def loss(self, row: Row) -> float:
+        value = number_in(row, self.column)
+        return math.inf if value is None else self.sign * value
+
+
+@dataclass(frozen=True)
+class Goals:
+    limits: tuple[Limit, ...]
+    objectives: tuple[Objective, ...]  # the first chooses, and the others break its ties
+
+    @staticmethod
+    def parse(limits: Iterable[str], minimize: Iterable[str], maximize: Iterable[str]) -> "Goals":
+        objectives = [
+            Objective(column.strip(), sign)
+            for sign, given in ((1, minimize), (-1, maximize))
+            for columns in _listed(given)
+            for column in columns.split(",")
+        ]
+        return Goals(tuple(map(_limit, _listed(limits))), tuple(objectives or [Objective("time_ns")]))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(
+            dict.fromkeys(x.column for x in self.objectives) | dict.fromkeys(x.column for x in self.limits)
+        )
+
+    @property
+    def trade_offs(self) -> list[Objective]:
+        """What the front is drawn over. A lone objective is weighed against what it costs."""
+        if len(self.objectives) > 1:
+            return list(self.objectives)
+        first = self.objectives[0]
+        usual = (
+            ["area_mm2", "energy_j"]
+            if first.column not in ("area_mm2", "energy_j")
+            else ["time_ns", "area_mm2", "energy_j"]
+        )
+        return [first, *(Objective(column) for column in usual if column != first.column)]
+
+    def checked(self, columns: Sequence[str], may_come_later: Callable[[str], bool]) -> "Goals":
+        """With each column in the table's spelling."""
+        spelled = {name.lower(): name for name in columns}
+
+        def known(column: str, needs_numbers: bool) -> str:
+            if column.lower() not in spelled and not may_come_later(column):
+                raise InputError(f"the sweep has no column '{column}'. {suggest(column, columns)}")
+            if needs_numbers and column.lower().rpartition(".")[2] in ("bottleneck", "error"):
+                raise InputError(f"{column} holds words, so it has no order. Use --limit {column}==WORD.")
+            return column if column in columns else spelled.get(column.lower(), column)
+
+        return Goals(
+            tuple(replace(x, column=known(x.column, x.comparison not in ("==", "!="))) for x in self.limits),
+            tuple(replace(x, column=known(x.column, True)) for x in self.objectives),
+        )
+
+    def has_figures(self, row: Row) -> bool:
+        return not row.get("error") and all(x.loss(row) < math.inf for x in self.trade_offs)
+
+    def excess(self, row: Row) -> float:
+        return sum(limit.excess(row) for limit in self.limits)
+
+    def allows(self, row: Row) -> bool:
+        return self.has_figures(row) and not self.excess(row)
+
+    def losses(self, row: Row) -> tuple[float, ...]:
+        return tuple(objective.loss(row) for objective in self.trade_offs)
+
+    def ranked(self, rows: Iterable[Row]) -> list[Row]:
+        """Those within the limits, best first."""
+        return sorted(filter(self.allows, rows), key=self.losses)
+
+    def front(self, rows: Iterable[Row]) -> list[Row]:
+        """The allowed rows that no other equals in every objective and beats in one, best first."""
+        ranked = self.ranked(rows)
+        front: list[Row] = []
+        kept = np.empty((len(ranked), len(self.trade_offs)))
+        for row in ranked:  # in this order, only an earlier row can beat it
+            earlier, losses = kept[: len(front)], self.losses(row)
+            if not ((earlier <= losses).all(axis=1) & (earlier < losses).any(axis=1)).any():
+                kept[len(front)] = losses
+                front.append(row)
+        return front
+
+
+def _listed(given: Iterable[str]) -> Iterable[str]:
+    return [given] if isinstance(given, str) else given
+
+
+def _limit(text: str) -> Limit:
+    match = _LIMIT.fullmatch(text)
+    if match is None:
+        raise InputError(
+            f"--limit {text}: give a column and a bound in quotes, as in --limit 'area_mm2<=400'."
+        )
+    column, comparison, bound = match[1], match[2], value_of(match[3])
+    is_number = type(bound) in (int, float)
+    if comparison == "=":  # a limit of 400 means at most 400
+        comparison = "<=" if is_number else "=="
+    if comparison not in ("==", "!=") and not is_number:
+        raise InputError(f"--limit {text}: '{bound}' should be a plain number, in the column's own unit.")
+    return Limit(column, comparison, bound)

@@ -1,0 +1,140 @@
+"""Running one point of a sweep. This is all that a worker does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hw_models.chip import Chip
+from hw_models.chip_file import load_chip
+from hw_models.energy import average_power_w
+from sim_engine.errors import InputError, TapeinError
+from sim_engine.progress import listening
+
+from ..runtime import benches, models
+from ..runtime.device import Device
+from ..runtime.result import BenchResult
+from .space import Value
+from .workload import PLACEHOLDER, Job
+
+Row = dict[str, Value]
+
+TOTALS = ("time_ns", "energy_j", "power_w", "area_mm2", "bottleneck")
+OF_A_JOB = ("time_ns", "energy_j", "power_w", "bottleneck", "roofline_share", "flops", "hbm_bytes", "chips")
+_LONGEST_ERROR = 500
+
+
+@dataclass(frozen=True)
+class Task:
+    chip: Chip
+    overrides: dict[str, Any]
+    jobs: tuple[Job, ...]
+    names_jobs: bool  # whether each job has columns of its own
+    repricings: tuple[dict[str, float], ...] = ()  # energy and area keys to change, each for a further row
+
+
+@dataclass(frozen=True)
+class _Run:
+    result: BenchResult
+    extras: Row  # a model's own figures
+    failure: str = ""
+
+
+def failed(task: Task, message: str) -> list[Row]:
+    return [{"error": _one_line(message)} for _ in range(1 + len(task.repricings))]
+
+
+def evaluate(task: Task) -> list[Row]:
+    """The task's figures, then those under each repricing. Whatever goes wrong is in their `error`."""
+    try:
+        chip = load_chip(task.chip, task.overrides)
+    except InputError as error:
+        return failed(task, str(error).removeprefix("override: "))
+    chips = [chip, *(load_chip(chip, changes) for changes in task.repricings)]
+    figures: list[dict[str, Row]] = [{} for _ in chips]
+    errors = []
+    for job in task.jobs:
+        try:
+            with listening(lambda *progress: None):
+                run = _run(job, chip)
+            failure = run.failure or _failed_check(run.result)
+            for priced, by_job in zip(chips, figures):
+                by_job[job.name] = _figures(run, priced)
+        except TapeinError as error:
+            failure = str(error)
+        except (Exception, SystemExit) as error:  # a user's code may raise anything
+            described = isinstance(error, Exception) and benches.describe_user_error(error)
+            failure = described or f"{type(error).__name__}: {error}"
+        if failure:
+            errors.append(f"{job.name}: " * task.names_jobs + _one_line(failure))
+    return [_row(task, by_job) | {"error": " | ".join(errors) or None} for by_job in figures]
+
+
+def _run(job: Job, chip: Chip) -> _Run:
+    # Each core has a worker of its own, so replay takes one thread.
+    options = {"threads": 1, **job.options}
+    timing_only = options.pop("timing_only", False)
+    if job.kind == "bench":
+        bench = benches.find_bench(job.target)
+        return _Run(bench.run_afresh(job.parameters, chip=chip, timing_only=timing_only, **options), {})
+    if job.kind == "model":
+        found = models.model(job.target, chip, **options | job.parameters)
+        known = found.result.to_dict().keys() | set(job.parameter_names())
+        added = {key: x for key, x in found.to_dict().items() if key not in known}
+        extras: Row = {key: x for key, x in added.items() if x is None or type(x) in (int, float)}
+        return _Run(found.result, extras, "" if found.ok else _failed_check(found.result) or "a check failed")
+    from ..triton_support.script import run_script
+
+    arguments = [PLACEHOLDER.sub(lambda match: str(job.parameters[match[1]]), x) for x in job.arguments]
+    device = Device(chip, timing_only=timing_only, **options | {"verify_data": False})
+    script = run_script(job.target, arguments, device)
+    if script.script_status:
+        lines = [x for x in script.failure.splitlines() if x[:1].strip() and not x.startswith("Traceback")]
+        raise InputError(" ".join(lines).removeprefix("error: ") or f"exit status {script.script_status}")
+    return _Run(script.result, {})
+
+
+def _failed_check(result: BenchResult) -> str:
+    failures = [
+        *(f"verification failed: {check}" for check in result.checks if not check.passed),
+        *(str(finding) for finding in result.findings if finding.severity == "error"),
+    ]
+    return failures[0] if failures else "" if result.launches else "nothing was launched"
+
+
+def _figures(run: _Run, chip: Chip) -> Row:
+    result, costs = run.result, run.result.costs_on(chip)
+    return {
+        "time_ns": result.time_ns,
+        "energy_j": costs.energy_j,
+        "power_w": costs.power_w,
+        "area_mm2": costs.area_mm2,
+        "bottleneck": result.statistics.bound,
+        "roofline_share": result.statistics.roofline_share,
+        "flops": result.flops,
+        "hbm_bytes": result.hbm_read_bytes + result.hbm_write_bytes,
+        "chips": costs.chips,
+        **run.extras,
+    }
+
+
+def _row(task: Task, by_job: Mapping[str, Mapping[str, Any]]) -> Row:
+    if not task.names_jobs:
+        return dict(next(iter(by_job.values()), {}))
+    row: Row = {}
+    if len(by_job) == len(task.jobs):  # a total of some of the jobs would look better than it is
+        times, energies = (
+            {job.name: job.repeat * by_job[job.name][key] for job in task.jobs}
+            for key in ("time_ns", "energy_j")
+        )
+        time_ns, energy_j = sum(times.values()), sum(energies.values())
+        longest = by_job[max(times, key=times.__getitem__)]
+        totals = time_ns, energy_j, average_power_w(energy_j, time_ns), longest["area_mm2"]
+        row = dict(zip(TOTALS, (*totals, longest["bottleneck"])))
+    return row | {
+        f"{name}.{key}": x for name, own in by_job.items() for key, x in own.items() if key != "area_mm2"
+    }
+
+
+def _one_line(message: str) -> str:
+    text = " ".join(message.split())
+    return text if len(text) <= _LONGEST_ERROR else text[: _LONGEST_ERROR - 3] + "..."

@@ -1,0 +1,167 @@
+"""What a sweep found, as text and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sim_engine.units import format_joules, format_ns, plural
+
+from ..reports.tables import format_table
+from .goals import Goals
+from .points import TOTALS, Row
+from .scrutiny import Scrutiny
+from .space import Point, Value, text_of
+from .study import SIMULATOR, Study
+
+SCHEMA_VERSION = 1
+_MOST_SHOWN = 30
+
+
+def format_figure(column: str, value: Value) -> str:
+    """With its unit where that is scaled."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return text_of(value)
+    if column.endswith("time_ns"):
+        return format_ns(value)
+    if column.endswith("energy_j"):
+        return format_joules(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def heading_of(column: str) -> str:
+    return (
+        column.removesuffix("_ns").removesuffix("_j") if column.endswith(("time_ns", "energy_j")) else column
+    )
+
+
+@dataclass(repr=False)
+class SweepResult:
+    study: Study
+    goals: Goals
+    columns: list[str]
+    by_point: dict[Point, Row]
+    resumed: int  # rows that an earlier run had written
+    warnings: list[str]
+    file: str | None
+    scrutiny: Scrutiny | None = None  # if there is a report, and a point to choose
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self.by_point.values())
+
+    @cached_property
+    def front(self) -> list[Row]:
+        return self.goals.front(self.rows)
+
+    @property
+    def best(self) -> Row | None:
+        return self.front[0] if self.front else None
+
+    @property
+    def ok(self) -> bool:
+        return self.best is not None
+
+    @property
+    def shown_figures(self) -> list[str]:
+        named = dict.fromkeys([*self.goals.columns, *TOTALS])
+        return [column for column in named if column not in (*self.study.space.keys, "error")]
+
+    def label(self, row: Row) -> str:
+        return " ".join(f"{key}={text_of(row[key])}" for key in self.study.space.keys)
+
+    def cells(self, row: Row) -> list[str]:
+        figures = [format_figure(column, row.get(column)) for column in self.shown_figures]
+        return [*(text_of(row.get(key)) for key in self.study.space.keys), *figures]
+
+    @property
+    def headings(self) -> list[str]:
+        return [*self.study.space.keys, *map(heading_of, self.shown_figures)]
+
+    @property
+    def question(self) -> str:
+        limits = " and ".join(map(str, self.goals.limits))
+        return f"{self.goals.objectives[0]}" + f" with {limits}" * bool(limits)
+
+    @property
+    def tally(self) -> str:
+        rows, size = self.rows, self.study.space.size
+        counts = [plural(len(rows), "point") + f" searched of {size:,}" * (len(rows) < size)]
+        counts += [f"{self.resumed:,} from an earlier run"] * bool(self.resumed)
+        failures = sum(bool(row["error"]) for row in rows)
+        counts += [f"{failures:,} failed"] * bool(failures)
+        if self.goals.limits:
+            counts.append(f"{sum(map(self.goals.allows, rows)):,} within the limits")
+        return ", ".join(counts)
+
+    def failures(self, most: int) -> list[tuple[int, Row]]:
+        """The commonest kinds of error, each with its count and its first row."""
+        kinds = [
+            ("".join(x for x in str(row["error"]) if x.isalpha())[:40], row)
+            for row in self.rows
+            if row["error"]
+        ]
+        first = dict(reversed(kinds))
+        return [(count, first[kind]) for kind, count in Counter(kind for kind, _ in kinds).most_common(most)]
+
+    @property
+    def why_none(self) -> str:
+        working = [row for row in self.rows if not row["error"]]
+        if not working:
+            return "every point failed"
+        usable = list(filter(self.goals.has_figures, working))
+        if not usable:
+            return f"no point has a number in {_joined(x.column for x in self.goals.objectives)}"
+        nearest = min(usable, key=self.goals.excess)
+        missed = [x.column for x in self.goals.limits if x.excess(nearest)]
+        figures = _joined(f"{column} = {format_figure(column, nearest.get(column))}" for column in missed)
+        return f"no point is within the limits; the nearest is {self.label(nearest)}, with {figures}"
+
+    def to_dict(self) -> dict[str, Any]:
+        def whole(rows: Sequence[Row]) -> list[Row]:
+            return [{column: row.get(column) for column in self.columns} for row in rows]
+
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "simulator": SIMULATOR,
+            "target": self.study.target,
+            "file": self.file,
+            "varied": self.study.space.keys,
+            "grid_points": self.study.space.size,
+            "resumed": self.resumed,
+            "limits": list(map(str, self.goals.limits)),
+            "objectives": {x.column: "minimize" if x.sign > 0 else "maximize" for x in self.goals.trade_offs},
+            "warnings": self.warnings,
+            "best": next(iter(whole(self.front[:1])), None),
+            "front": whole(self.front),
+            "rows": whole(self.rows),
+            "scrutiny": self.scrutiny and self.scrutiny.to_dict(self.study.space),
+        }
+
+    def __str__(self) -> str:
+        chip = "" if "chip" in self.study.space.keys else f" on {self.study.chip.name}"
+        lines = [f"{self.study.target}{chip}: {self.tally}" + f"; rows are in {self.file}" * bool(self.file)]
+        for count, row in self.failures(3):
+            lines.append(f"  {count:,} failed like {self.label(row)}: {row['error']}")
+        if self.best is None:
+            return "\n".join([*lines, self.why_none])
+        more = len(self.front) - _MOST_SHOWN
+        lines += [
+            "",
+            f"Pareto front of {_joined(x.column for x in self.goals.trade_offs)} (energy and area are estimates):",
+            format_table(self.headings, map(self.cells, self.front[:_MOST_SHOWN])),
+            *[f"and {more:,} more; --json lists them all"] * (more > 0),
+            "",
+            f"chosen for {self.question}: {self.label(self.best)}",
+        ]
+        return "\n".join(lines + ([self.scrutiny.verdict] if self.scrutiny else []))
+
+    def __repr__(self) -> str:
+        return f"SweepResult({self.tally})"
+
+
+def _joined(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last

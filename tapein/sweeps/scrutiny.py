@@ -1,0 +1,166 @@
+"""Doubting a sweep's choice: its neighbours, a known chip, tuned tiles, and constants that may be off."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hw_models.chip import Chip
+from hw_models.chip_file import load_chip
+from sim_engine.progress import report_progress
+
+from .goals import Goals
+from .points import Row, Task
+from .space import Point, Space
+from .study import Study
+from .workers import Runner
+
+REFERENCE_CHIP = "h100"
+DOUBT = 0.2
+TUNED = "tiles tuned for each chip"
+_RUNNERS_UP = 3
+_NEAR_MISSES = 2
+_MOST_NEIGHBOURS = 24
+
+_TIMING_DOUBTS = {
+    "latencies and overheads": (
+        *("launch_overhead_ns", "pe.dispatch_cycles", "pe.retire_cycles", "pe.code_fetch_ns"),
+        *("dma.setup_cycles", "noc.hop_cycles", "cache.latency_ns", "hbm.latency_ns", "hbm.activate_ns"),
+        *("system.link_latency_ns", "system.launch_skew_ns"),
+    ),
+    "sustained memory and link speed": ("hbm.sustained", "cache.bandwidth_gb_s", "system.link_efficiency"),
+    "sustained matrix rate": ("matrix.sustained",),
+}
+_COST_DOUBTS = {
+    "energy on the die": ("energy.process_scale",),
+    "energy of HBM and links": ("energy.hbm_pj_per_bit", "energy.link_pj_per_bit"),
+    "static power": ("energy.static_w_per_mm2",),
+    "area of logic": (
+        *("area.matrix_cell_um2", "area.vector_lane_um2", "area.pe_control_mm2"),
+        *("area.dma_um2_per_byte", "area.noc_um2_per_byte"),
+    ),
+    "area of SRAM": ("area.sram_mm2_per_mib", "area.register_mm2_per_mib"),
+    "area of interfaces": ("area.hbm_stack_mm2", "area.link_mm2_per_gb_s", "area.host_mm2"),
+}
+_SHARES = ("hbm.sustained", "matrix.sustained", "system.link_efficiency")  # at most 1
+
+
+@dataclass(frozen=True)
+class Rematch:
+    """The chosen point and its closest rivals, under one doubt."""
+
+    doubt: str
+    chosen: Row
+    winner: Row | None
+    holds: bool  # whether the chosen point is allowed, and none is better
+
+
+@dataclass(frozen=True)
+class Scrutiny:
+    neighbours: list[Row]
+    reference: Row  # the same jobs on `REFERENCE_CHIP`
+    rivals: list[Row]
+    rematches: list[Rematch]
+
+    @property
+    def verdict(self) -> str:
+        lost = [x.doubt for x in self.rematches if not x.holds]
+        checks = (
+            f"{len(self.rematches)} checks with its tiles tuned or uncertain constants moved by {DOUBT:.0%}"
+        )
+        if not lost:
+            return f"It still wins in all {checks}."
+        return f"It still wins in {len(self.rematches) - len(lost)} of {checks}, but not with: {'; '.join(lost)}."
+
+    def to_dict(self, space: Space) -> dict[str, Any]:
+        def named(row: Row | None) -> Row | None:
+            return row and {key: row[key] for key in space.keys}
+
+        return {
+            "neighbours": self.neighbours,
+            REFERENCE_CHIP: self.reference,
+            "rivals": list(map(named, self.rivals)),
+            "checks": [
+                {"doubt": x.doubt, "holds": x.holds, "winner": named(x.winner), "chosen": x.chosen}
+                for x in self.rematches
+            ],
+        }
+
+
+def scrutinize(study: Study, goals: Goals, rows: Mapping[Point, Row], runner: Runner) -> Scrutiny | None:
+    contenders = _contenders(goals, rows)
+    if not contenders:
+        return None
+    space, chosen = study.space, contenders[0]
+    beside = sorted(space.neighbours(chosen))[:_MOST_NEIGHBOURS]
+    # Each task, with the point and the doubts that its rows answer.
+    runs = [
+        (replace(study.task(chosen), chip=load_chip(REFERENCE_CHIP), overrides={}), chosen, [REFERENCE_CHIP])
+    ]
+    runs += [(study.task(point), point, [""]) for point in beside if point not in rows]
+    for point in contenders:
+        runs += [(task, point, doubts) for task, doubts in _doubted(study.task(point), space.keys)]
+    found = {("", point): row for point, row in rows.items()}
+    for done, (position, outcome) in enumerate(runner.run(task for task, _, _ in runs), 1):
+        _, point, doubts = runs[position]
+        found |= {(doubt, point): row | space.values(point) for doubt, row in zip(doubts, outcome)}
+        report_progress("checking the choice", done, len(runs))
+    doubts = list(dict.fromkeys(x for _, _, names in runs for x in names if x not in ("", REFERENCE_CHIP)))
+    reference = {
+        key: value
+        for key, value in found[REFERENCE_CHIP, chosen].items()
+        if key not in space.keys or not study.is_chip_key(key)
+    }
+    return Scrutiny(
+        [found["", point] for point in beside],
+        reference,
+        [rows[point] for point in contenders[1:]],
+        [_rematch(x, [found.get((x, point), rows[point]) for point in contenders], goals) for x in doubts],
+    )
+
+
+def _contenders(goals: Goals, rows: Mapping[Point, Row]) -> list[Point]:
+    """The best point, its runners-up, and better ones that only just miss a limit."""
+    usable = sorted((x for x in rows if goals.has_figures(rows[x])), key=lambda x: goals.losses(rows[x]))
+    allowed = [point for point in usable if goals.allows(rows[point])]
+    if not allowed:
+        return []
+    better = sorted(usable[: usable.index(allowed[0])], key=lambda point: goals.excess(rows[point]))
+    near = [point for point in better if goals.excess(rows[point]) <= DOUBT / (1 - DOUBT)]
+    return allowed[: 1 + _RUNNERS_UP] + near[:_NEAR_MISSES]
+
+
+def _doubted(task: Task, varied: list[str]) -> Iterator[tuple[Task, list[str]]]:
+    """Energy and area constants change no time, so one run is priced under all of their doubts."""
+    chip = load_chip(task.chip, task.overrides)
+    task = replace(task, chip=chip, overrides={})
+    yield (
+        replace(task, jobs=tuple(replace(x, options=x.options | {"tune": True}) for x in task.jobs)),
+        [TUNED],
+    )
+    for doubt, changes in _moved(_TIMING_DOUBTS, chip, varied).items():
+        yield replace(task, overrides=changes), [doubt]
+    repricings = _moved(_COST_DOUBTS, chip, varied)
+    yield replace(task, repricings=tuple(repricings.values())), ["", *repricings]
+
+
+def _moved(
+    doubts: Mapping[str, tuple[str, ...]], chip: Chip, varied: list[str]
+) -> dict[str, dict[str, float]]:
+    """A varied key is a choice, and not in doubt. A doubt that changes nothing is left out."""
+    moved = {}
+    for name, keys in doubts.items():
+        values = {key: chip.value_of(key) for key in keys if key not in varied}
+        if not chip.cache.size_mib:
+            values = {key: x for key, x in values.items() if not key.startswith("cache.")}
+        for share in (-DOUBT, DOUBT):
+            scaled = {key: min(x * (1 + share), 1 if key in _SHARES else 1e9) for key, x in values.items()}
+            if scaled != values:
+                moved[f"{name} {share:+.0%}"] = scaled
+    return moved
+
+
+def _rematch(doubt: str, rows: list[Row], goals: Goals) -> Rematch:
+    chosen, winner = rows[0], next(iter(goals.ranked(rows)), None)
+    first = goals.objectives[0]
+    holds = winner is not None and goals.allows(chosen) and first.loss(chosen) <= first.loss(winner)
+    return Rematch(doubt, chosen, chosen if holds else winner, holds)

@@ -1,0 +1,166 @@
+"""A sweep's CSV file, which is also all that it needs to resume: a point is done if it has a whole row.
+
+FILE.sweep beside it says what question the rows answer, and is locked while a sweep writes them.
+"""
+
+import contextlib
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath, check_writable, read_text, write_atomically
+
+from .points import Row
+from .space import NUMBER, Value, text_of, value_of
+from .workers import DIED
+
+FORMAT_VERSION = 1
+_LARGEST_BYTES = 256 << 20
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_RESTART = "Add --restart to replace it, or give another --out."
+
+
+def cell_of(value: Value) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe, which keeps it text."""
+    text = text_of(value).encode(errors="replace").decode().replace("\0", "")
+    if text.lstrip(" ").startswith(_FORMULA_STARTS) and not NUMBER.fullmatch(text):
+        text = "'" + text
+    # Some spreadsheets split at semicolons and tabs too.
+    return '"' + text.replace('"', '""') + '"' if any(mark in text for mark in ',;\t"\r\n') else text
+
+
+class Table:
+    """Rows by the values of their varied keys. Without a path it only remembers them."""
+
+    def __init__(self, keys: Sequence[str], figures: Sequence[str]) -> None:
+        self.keys, self.figures = list(keys), list(figures)
+        self._rows: dict[tuple[str, ...], Row] = {}
+        self._path: Path | None = None
+        self._marker: IO[str] | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.keys, *self.figures, "error"]
+
+    def _identity(self, values: Mapping[str, Value]) -> tuple[str, ...]:
+        return tuple(text_of(values[key]) for key in self.keys)
+
+    def get(self, values: Mapping[str, Value]) -> Row | None:
+        return self._rows.get(self._identity(values))
+
+    def open(self, path: StrPath, fingerprint: Mapping[str, str], restart: bool) -> None:
+        """Take up the rows that the file holds, provided that they answer the same question."""
+        check_writable(path)
+        target, marker = Path(path), Path(f"{os.fspath(path)}.sweep")
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: a sweep needs an ordinary file, to resume from.")
+        resumes = not restart and target.exists() and target.stat().st_size > 0
+        if resumes and not marker.exists():
+            raise InputError(f"{path} exists, and no {marker.name} shows it to be a sweep's. {_RESTART}")
+        self._marker = _locked(marker, path)
+        recorded = _recorded(self._marker) if resumes else {}
+        if resumes:
+            changed = [name for name, digest in fingerprint.items() if recorded.get(name, digest) != digest]
+            if changed or not recorded:
+                what = changed[0] if changed else marker.name
+                raise InputError(f"{path} holds the rows of another sweep: {what} changed. {_RESTART}")
+            self._read(target)
+        self._path = target
+        self._rewrite()  # first, so that old rows never lie under a new fingerprint
+        document = {"format_version": FORMAT_VERSION, "fingerprint": recorded | dict(fingerprint)}
+        if document["fingerprint"] != recorded:
+            self._marker.truncate(0)
+            self._marker.write(json.dumps(document, indent=1) + "\n")
+            self._marker.flush()
+
+    def _read(self, path: Path) -> None:
+        text = read_text(path, "sweep's table", _LARGEST_BYTES)
+        whole = text[: text.rfind("\n") + 1].lstrip()  # a kill may have cut the last row short
+        delimiter = max(",;\t", key=whole.partition("\n")[0].count)
+        try:
+            lines = [
+                [x.strip().removeprefix("'") for x in line]
+                for line in csv.reader(io.StringIO(whole), delimiter=delimiter)
+            ]
+        except csv.Error as error:
+            raise InputError(f"{path} is not a CSV file any more: {error}. {_RESTART}") from None
+        spelled = {name.lower(): name for name in self.columns}
+        header = [spelled.get(name.lower(), name) for name in lines[0]] if lines else self.columns
+        for name in self.columns:
+            if name not in header:
+                raise InputError(f"{path} has lost its column {name}. {_RESTART}")
+        self.figures += [name for name in header if name and name not in self.columns]
+        for line in lines[1:]:
+            row: Row = dict(zip(header, map(value_of, line)))
+            if len(line) == len(header) and _is_settled(row):
+                self._rows.setdefault(self._identity(row), row)
+
+    def add(self, row: Row) -> Row:
+        """Returns the row as a later run would read it."""
+        row = {key: value_of(text_of(value)) for key, value in row.items()}
+        assert self.get(row) is None
+        self._rows[self._identity(row)] = row
+        known = set(self.columns)
+        if added := [key for key in row if key not in known]:
+            self.figures += added
+            self._rewrite()
+        elif self._path:
+            with self._path.open("ab") as file:
+                file.write(self._line(row))
+        return row
+
+    def sort(self, first: Iterable[Row]) -> None:
+        """So that a finished file does not depend on which worker was quicker."""
+        self._rows = {self._identity(row): row for row in first} | self._rows
+        self._rewrite()
+
+    def _line(self, row: Mapping[str, Value]) -> bytes:
+        return (",".join(cell_of(row.get(column)) for column in self.columns) + "\n").encode()
+
+    def _rewrite(self) -> None:
+        if self._path:
+            with write_atomically(self._path) as file:
+                file.write(self._line({column: column for column in self.columns}))
+                file.writelines(map(self._line, self._rows.values()))
+
+    def close(self) -> None:
+        if self._marker:
+            self._marker.close()
+
+
+def _is_settled(row: Row) -> bool:
+    """Not if its worker died, which may not happen again, or a spreadsheet respelled its numbers."""
+    if row["error"] is not None:
+        return not str(row["error"]).startswith(DIED)
+    return all(isinstance(row[key], int | float) for key in ("time_ns", "energy_j", "power_w", "area_mm2"))
+
+
+def _locked(marker: Path, path: StrPath) -> IO[str]:
+    check_writable(marker)
+    file = marker.open("a+", encoding="utf-8")
+    # Windows has no such locks, nor have some network file systems.
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            file.close()
+            raise InputError(
+                f"another sweep is writing {path}. Wait for it, or give another --out."
+            ) from None
+    return file
+
+
+def _recorded(marker: IO[str]) -> dict[str, str]:
+    marker.seek(0)
+    try:
+        document = json.loads(marker.read(1 << 20))
+        return dict(document["fingerprint"]) if document["format_version"] == FORMAT_VERSION else {}
+    except (ValueError, LookupError, TypeError):
+        return {}

@@ -1,0 +1,135 @@
+"""Worker processes on this host. They only compute: the process that started them writes every row.
+
+Each worker has a pipe of its own and one task at a time, so a death is pinned on one point and spoils
+no other. In a `concurrent.futures` pool it would fail every task, with no telling whose fault it was.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any, Protocol
+
+from sim_engine.errors import InputError
+
+from .points import Row, Task, evaluate, failed
+
+DIED = "the worker died"
+"""Starts the error of a point that a resumed sweep tries again."""
+MOST_TRIES = 3
+MOST_WORKERS = 512
+
+Outcome = tuple[int, list[Row]]
+"""A task's position among those given, and its rows."""
+
+
+class Runner(Protocol):
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        """Yields each task's outcome exactly once, as it finishes."""
+
+    def close(self) -> None: ...
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class InThisProcess:
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        return enumerate(map(evaluate, tasks))
+
+    def close(self) -> None:
+        pass
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # Not forked: the user's file may have started threads here, as torch does.
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(far_end,))
+        with _interrupts_held():
+            self.process.start()
+        far_end.close()
+
+    def stop(self) -> int | None:
+        self.pipe.close()
+        self.process.kill()
+        self.process.join()
+        return self.process.exitcode
+
+
+class Pool:
+    """Workers start when there is work for them, and stay for the next call."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._idle: list[_Worker] = []
+        self._busy: dict[Any, tuple[_Worker, int, Task, int]] = {}  # by pipe: position, task and tries
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        waiting = enumerate(tasks)
+        while True:
+            while len(self._busy) < self._size and (entry := next(waiting, None)):
+                self._assign(*entry, tries=1)
+            if not self._busy:
+                return
+            for pipe in wait(list(self._busy)):
+                worker, position, task, tries = self._busy[pipe]
+                try:
+                    rows = worker.pipe.recv()
+                except (EOFError, OSError):
+                    status = self._busy.pop(pipe)[0].stop()
+                    if tries < MOST_TRIES:
+                        self._assign(position, task, tries + 1)
+                        continue
+                    rows = failed(
+                        task,
+                        f"{DIED} {tries} times at this point, with status {status}; it may need more memory",
+                    )
+                else:
+                    self._idle.append(self._busy.pop(pipe)[0])
+                yield position, rows
+
+    def _assign(self, position: int, task: Task, tries: int) -> None:
+        worker = self._idle.pop() if self._idle else _Worker()
+        self._busy[worker.pipe] = worker, position, task, tries
+        with contextlib.suppress(OSError):  # reading from a dead worker will tell
+            worker.pipe.send(task)
+
+    def close(self) -> None:
+        for worker in (*self._idle, *(entry[0] for entry in self._busy.values())):
+            worker.stop()
+        self._idle, self._busy = [], {}
+
+
+def local_runner(workers: int | None) -> Runner:
+    if workers is not None and not 0 <= workers <= MOST_WORKERS:
+        raise InputError(f"--workers {workers}: give 0 to {MOST_WORKERS}.")
+    return InThisProcess() if workers == 0 else Pool(workers or core_count())
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A child inherits the mask, so Ctrl-C cannot reach it while it is still importing."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # starting it would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what a job prints would bury the sweep's own output
+    with contextlib.suppress(EOFError, OSError):  # the sweep has ended, or was killed
+        while True:
+            pipe.send(evaluate(pipe.recv()))

@@ -1,0 +1,163 @@
+"""What a sweep runs at each point: benches, models and scripts, alone or listed in a workload file."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sim_engine.errors import InputError, suggest
+
+from ..documents import VERSION_KEYS, check_version, is_note, plain_key, read_document, shown
+from ..runtime import benches, models
+from ..runtime.parameters import parameters_of, resolve_parameters
+
+FORMAT_VERSION = 1
+MOST_JOBS = 64
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+"""In a script's arguments, it stands for a parameter."""
+
+_KINDS = ("bench", "model", "script")
+_OPTIONS: dict[str, tuple[type, ...]] = {
+    "precision": (str,),
+    "rules": (str, list),
+    "tune": (bool,),
+    "timing_only": (bool,),
+}
+_LOOKS_LIKE_A_MODEL = re.compile(r"(?i).*(\.onnx|config\.json|-\d[\dx.]*b)|[\w.-]+/[\w-][\w.-]*")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    kind: str  # one of `_KINDS`
+    target: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # of the device
+    arguments: tuple[str, ...] = ()  # of a script
+    repeat: float = 1  # how many times it counts in the totals
+
+    @property
+    def file(self) -> str | None:
+        """The user's file or folder that `target` names, if there is one."""
+        path = self.target.rpartition(":")[0] if ".py:" in self.target.lower() else self.target
+        return path if self.kind != "bench" or path.lower().endswith(".py") else None
+
+    def parameter_names(self) -> list[str]:
+        """It also makes sure that the job can be found."""
+        if self.kind == "bench":
+            return list(benches.find_bench(self.target).defaults)
+        if self.kind == "model":
+            return [name for name in parameters_of(models.front_end_of(self.target)) if name != "model"]
+        if not Path(self.target).is_file():
+            raise InputError(f"{self.target} is not a file. Give the path of a Python script.")
+        return [name for argument in self.arguments for name in PLACEHOLDER.findall(argument)]
+
+    def check_parameters(self, varied: Sequence[str]) -> None:
+        """Refuse now what would fail at every point."""
+        if self.kind == "script":
+            for name in sorted(set(self.parameter_names()) - {*varied, *self.parameters}):
+                raise InputError(f"{self.target}: {{{name}}} has no value. Give it with --vary or -p.")
+        elif self.kind == "bench":
+            bench = benches.find_bench(self.target)
+            known = parameters_of(bench.function)
+            if all(known[name].default is not known[name].empty for name in varied):
+                fixed = {key: x for key, x in self.parameters.items() if key not in varied}
+                resolve_parameters(bench.name, bench.function, fixed)
+
+
+def read_jobs(target: str, arguments: Sequence[str] = ()) -> tuple[list[Job], bool]:
+    """The jobs, and whether they come from a workload file."""
+    target = target.strip()
+    prefix, colon, rest = target.partition(":")
+    kind = {"model": "model", "exec": "script", "bench": "bench"}.get(prefix.lower()) if colon else None
+    if arguments and kind != "script":
+        raise InputError(f"unexpected argument '{arguments[0]}'. Only a script, as exec:FILE.py, takes any.")
+    if kind:
+        return [Job(kind, kind, rest, arguments=tuple(arguments))], False
+    if target.lower().endswith((".toml", ".json")) and Path(target).name.lower() != "config.json":
+        return _read_workload(Path(target)), True
+    is_model = _LOOKS_LIKE_A_MODEL.fullmatch(target) or (target.strip(".") and Path(target).is_dir())
+    if is_model and ".py" not in target.lower() and target not in benches.installed_benches():
+        return [Job("model", "model", target)], False
+    return [Job("bench", "bench", target)], False
+
+
+def _read_workload(path: Path) -> list[Job]:
+    document = read_document(path, "workload file")
+    check_version(document, str(path), FORMAT_VERSION)
+    listed: list[tuple[str, Any]] = []
+    for key, value in document.items():
+        if plain_key(key) in ("jobs", "job") and isinstance(value, dict):
+            listed += [
+                (name, job) for name, job in value.items() if isinstance(job, dict) or not is_note(name)
+            ]
+        elif plain_key(key) in ("jobs", "job") and isinstance(value, list):
+            listed += [("", job) for job in value]
+        elif plain_key(key) not in VERSION_KEYS and not is_note(key):
+            raise InputError(
+                f"{path}: unknown key '{key}'. A workload file has a table [jobs.NAME] for each job."
+            )
+    if not 0 < len(listed) <= MOST_JOBS:
+        raise InputError(
+            f"{path} has {len(listed)} jobs. Give 1 to {MOST_JOBS}, each as a table [jobs.NAME]."
+        )
+    jobs = [_job(name, entry, path) for name, entry in listed]
+    names = [job.name.lower() for job in jobs]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{path}: two jobs are named '{name}'. Rename one.")
+    return jobs
+
+
+def _job(name: str, entry: Any, path: Path) -> Job:
+    table = (
+        {plain_key(key): x for key, x in entry.items() if not is_note(key)} if isinstance(entry, dict) else {}
+    )
+    kinds = [kind for kind in _KINDS if kind in table]
+    name = name.strip() or str(table.pop("name", "") or (table[kinds[0]] if kinds else "")).strip()
+    where = f"{path}: job '{name}'"
+    if len(kinds) != 1:
+        raise InputError(f'{where} needs exactly one of bench, model and script, as in bench = "gemm".')
+    if not re.fullmatch(r"\w[\w -]*", name):
+        raise InputError(f"{where}: a job's name starts its columns, so use letters, digits, _ and - only.")
+
+    def take(key: str, types: tuple[type, ...], default: Any) -> Any:
+        value = table.pop(key, default)
+        if type(value) not in types:
+            raise InputError(f"{where}: {key} = {shown(value)} should be a {types[0].__name__}.")
+        return value
+
+    target, repeat = take(kinds[0], (str,), None).strip(), take("repeat", (float, int), 1)
+    if not 0 < repeat <= 1e15:
+        raise InputError(f"{where}: repeat = {repeat} should be above 0, and at most 1e15.")
+    options = {key: take(key, types, None) for key, types in _OPTIONS.items() if key in table}
+    if "precision" in options:
+        options["precision"] = str(path.parent / options["precision"])
+    if "rules" in options:
+        listed = [options["rules"]] if isinstance(options["rules"], str) else options["rules"]
+        parts = (str(x).rpartition("=") for x in listed)
+        options["rules"] = [f"{name}{equals}{path.parent / file}" for name, equals, file in parts]
+    arguments = take("arguments", (list, str), []) if kinds == ["script"] else []
+    try:
+        words = shlex.split(arguments) if isinstance(arguments, str) else map(str, arguments)
+    except ValueError as error:
+        raise InputError(f"{where}: arguments: {error}.") from None
+    nested = take("parameters", (dict,), {}) | take("params", (dict,), {})
+    file = Job(name, kinds[0], target).file
+    if file and (kinds != ["model"] or (path.parent / file).exists()):
+        target = str(path.parent / target)
+    return Job(name, kinds[0], target, table | nested, options, tuple(words), repeat)
+
+
+def spelled_as_in(names: Sequence[str], given: str) -> str | None:
+    return given if given in names else next((x for x in names if plain_key(x) == plain_key(given)), None)
+
+
+def known_parameters(job: Job, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` in the job's own spelling. A bench checks its own, since it may take any."""
+    for key in given if job.kind != "bench" else ():
+        if spelled_as_in(names, key) is None:
+            raise InputError(f"{job.target} has no parameter '{key}'. {suggest(key, names)}")
+    return {spelled_as_in(names, key) or key: value for key, value in given.items()}
