@@ -73,7 +73,8 @@ class InitializationCheck:
         if written is None:
             return None
         if sum(use.run_count() for use in written.pending) > MOST_RUNS:
-            return self._give_up(written.pending[0])
+            self._give_up(written.pending[0])
+            return None
         if written.pending:
             written.add([use.runs() for use in written.pending])
             written.pending.clear()
@@ -102,8 +103,8 @@ class InitializationCheck:
     def _check_reads(self, launch: Launch, reads: list[Use], writes: list[Use], written: _Written) -> None:
         doubtful: dict[Site, list[Use]] = {}
         for use in reads:
-            access, item = use.access, use.access.dtype.itemsize
-            if not written.covers(access.low * item, min(access.high * item, access.tensor.buffer.nbytes)):
+            read, item = use.access, use.access.dtype.itemsize
+            if not written.covers(read.low * item, min(read.high * item, read.tensor.buffer.nbytes)):
                 doubtful.setdefault(use.op.site, []).append(use)
         if not writes:
             for alike in doubtful.values():

@@ -44,9 +44,14 @@ class Sanitizer:
         self._position = 0
 
     def _of_launch(self, launch: Launch) -> list[Finding]:
-        _, search, checks = self._searches.pop(id(launch), None) or (launch, RaceSearch(launch), None)
+        _, search, checks = (
+            self._searches.pop(id(launch))
+            if id(launch) in self._searches
+            else (launch, RaceSearch(launch), None)
+        )
         races = [
-            race.finding(checks and sites not in checks.disagreeing) for sites, race in search.races.items()
+            race.finding(None if checks is None else sites not in checks.disagreeing)
+            for sites, race in search.races.items()
         ]
         watched = checks.findings if checks else []
         return [

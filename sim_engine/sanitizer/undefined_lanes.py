@@ -49,10 +49,10 @@ def _lanes_of(op: Op, values: list[Array], lanes: list[Array | np.bool_]) -> Arr
         is_decided = (deciding[0] | deciding[1]) & (op.name != "bit_or" or op.dtype.kind == "b")
         return (lanes[0] | lanes[1]) & ~is_decided
     if op.name == "dot":
-        rows, cols = (x.any(axis, keepdims=True) if x.ndim else x for x, axis in zip(lanes, (-1, -2)))
+        rows, cols = (np.any(x, axis, keepdims=True) if x.ndim else x for x, axis in zip(lanes, (-1, -2)))
         return rows | cols | (lanes[2] if len(lanes) > 2 else np.False_)
     if op.name == "concat":
-        count = max(len(x) for x in lanes if x.ndim)
+        count = max(np.shape(x)[0] for x in lanes if x.ndim)
         whole = [np.broadcast_to(x, (count, *operand.shape)) for x, operand in zip(lanes, op.operands)]
         return np.concatenate(whole, op.attrs["axis"] + 1)
     if op.name == "gather" and lanes[0].ndim:

@@ -43,7 +43,7 @@ def format_change(change: float) -> str:
 
 def timing_keys(chip: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a dumped chip that can change a time, dotted."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in chip.items():
         if name not in _NOT_TIMING:
             flat |= (

@@ -23,8 +23,10 @@ class Chooser:
         tentative.restore_on_undo(self, ("tuned",))
 
     def choose(self, candidates: Iterable[Config], launch: Callable[[Config], Output], tune: bool) -> Output:
-        if tune and len(candidates := list(candidates)) > 1:
-            candidates.insert(0, candidates.pop(self._fastest(candidates, launch)))
+        if tune:
+            candidates = configs = list(candidates)
+            if len(configs) > 1:
+                configs.insert(0, configs.pop(self._fastest(configs, launch)))
         refusal = InputError("dev.choose needs at least one candidate.")
         for config in candidates:
             outcome = self.tentative.attempt(lambda: launch(config))  # noqa: B023

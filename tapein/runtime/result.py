@@ -234,7 +234,7 @@ def replay(
         if log.has_goldens:
             engine.replay()
         result = make_result(review, explain_error)
-        result.to_dict()
+        result.to_dict(), str(result)  # an altered log must fail here, and not when it is shown
     except (LookupError, ValueError, TypeError, AttributeError, AssertionError, MemoryError) as error:
         raise InputError(
             f"{path} cannot be replayed: {str(error).splitlines()[0] if str(error) else 'it is damaged'}"
