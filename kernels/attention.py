@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tapein import InputError, Tensor
+from tapein import InputError, Tensor, as_dtype
 
 from .attention_kernel import attention_kernel
 from .attention_launch import (
@@ -37,8 +37,9 @@ def attention(
     """softmax(q k^T * scale) v, for views of [batch, heads, sequence, dim] with any strides.
 
     Query i stands at position `i + q_offset`. `causal` hides the keys past it, `window` those that are
-    `window` or more positions away, and `mask` those where it is true. A query that sees no key gives
-    zeros. `scale` defaults to 1 / sqrt(head_dim), and `softcap` turns a logit x into
+    `window` or more positions away, and `mask` those where it is true; a float `mask` is added to the
+    logits. A query that sees no key gives zeros.
+    `scale` defaults to 1 / sqrt(head_dim), and `softcap` turns a logit x into
     softcap * tanh(x / softcap). k and v stand for `kv_scale` times what they hold, as in a quantised cache.
     """
     check_dense_operands("attention", q, k, v)
@@ -50,15 +51,20 @@ def attention(
     out = checked_output("attention", out, q, v.shape[3], step.output)
     operands = strided(q), strided(k), strided(v), hidden
     launch_attention(
-        attention_kernel, operands, out, replace(job, masked=mask is not None), block_q, block_kv
+        attention_kernel,
+        operands,
+        out,
+        replace(job, mask=mask.dtype if mask is not None else None),
+        block_q,
+        block_kv,
     )
     return out
 
 
 def _broadcast_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     fits = mask.ndim <= 4 and all(size in (1, full) for size, full in zip(mask.shape[::-1], shape[::-1]))
-    if mask.dtype != "bool" or not fits:
+    if as_dtype(mask.dtype).kind not in "bf" or not fits:
         raise InputError(
-            f"attention: the mask must be bool and broadcast to {shape}, not {mask.shape} of {mask.dtype}."
+            f"attention: the mask must be bool or float, and broadcast to {shape}, not {mask.shape} of {mask.dtype}."
         )
     return mask.broadcast_to(shape)

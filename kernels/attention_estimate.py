@@ -47,7 +47,7 @@ class Estimate:
         key_stages, stages = min(stages, tiles * pieces), min(stages, tiles)
         queries = bq * bd * q_item * (key_stages if pieces > 1 else 1)
         staged = bkv * (bd * key_stages + bv * stages) * kv_item
-        scores = bq * bkv * (4 * min(tiles, 1 + lookahead) + math_item + job.masked * stages)
+        scores = bq * bkv * (4 * min(tiles, 1 + lookahead) + math_item + job.mask_bytes * stages)
         values = bq * bv * 4 + max(scores, bq * bv * q_item) + 48 * (bq + bkv) + 512
         values += bq * bv * 2 * (job.accumulator != "f32")
         if job.input != job.math or job.scale_is_exact:
@@ -91,7 +91,7 @@ class Estimate:
         query, out = (
             _rows_cost(self.costs, rows, *x, job.input) for x in ((bd, job.head_dim), (bv, job.val_dim))
         )
-        mask = [_rows_cost(self.costs, rows, bkv, job.seq_kv, "bool")] if job.masked else []
+        mask = [_rows_cost(self.costs, rows, bkv, job.seq_kv, job.mask)] if job.mask else []
         if pieces > 1:
             return _together([key, query] * pieces + [value, *mask]), out
         return _together([key, value, *mask]), _together([query, out])
@@ -104,7 +104,7 @@ class Estimate:
         matrix = pieces * costs.dot_ns(rows, keys, min(bd, job.head_dim), job.math)
         matrix += costs.dot_ns(rows, min(bv, job.val_dim), keys, job.math)
         edge_share = min(1.0, max(bq / job.pack / bkv, 1) * len(self.tiles) / sum(self.tiles))
-        passes = 3 + (job.math != "f32") + job.masked + bool(job.softcap) + 2 * edge_share
+        passes = 3 + (job.math != "f32") + bool(job.mask) + bool(job.softcap) + 2 * edge_share
         vector = costs.vector_ns(bq * bkv, passes, 1 + bool(job.softcap)) + costs.vector_ns(bq * bv)
         vector += costs.vector_ns(bq, _ROW_OPS, 1) + 2 * bkv.bit_length() / costs.chip.clock_ghz
         vector += self._casts_keys * costs.vector_ns(bkv * (bd * pieces + bv))

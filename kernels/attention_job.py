@@ -28,11 +28,15 @@ class Job:
     kv_read: str
     math: str
     accumulator: str
-    masked: bool = False
+    mask: str | None = None  # its dtype
     page_size: int | None = None
     pack: int = 1  # query heads that share a block
     lookahead: bool = True  # whether a tile's scores are computed during the softmax of the tile before
     split_keys: int | None = None  # keys for each program, if a row's keys are split among several
+
+    @property
+    def mask_bytes(self) -> int:
+        return as_dtype(self.mask).itemsize if self.mask else 0
 
     @property
     def rows(self) -> int:

@@ -9,7 +9,7 @@ from .attention_job import Job
 
 HIDDEN = tl.constexpr(float("-inf"))
 # A row's peak starts finite, so that a row that sees no key gets weights of zero rather than NaN.
-LOWEST = tl.constexpr(-3e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # what exported models mask with must still count
 TINY = tl.constexpr(1e-30)
 
 
@@ -101,7 +101,9 @@ def attend(
     BLOCK_Q: tl.constexpr = rows.live.shape[0]
     WHOLE: tl.constexpr = JOB.head_dim <= BLOCK_D
     PRESCALED: tl.constexpr = WHOLE and JOB.scale_is_exact
-    GAIN: tl.constexpr = JOB.softcap or (1.0 if PRESCALED else JOB.scale)
+    SCALE: tl.constexpr = JOB.softcap or (1.0 if PRESCALED else JOB.scale)
+    BIASED: tl.constexpr = mask is not None and mask.base.dtype.element_ty.is_floating()
+    GAIN: tl.constexpr = 1.0 if BIASED else SCALE
     d = tl.arange(0, BLOCK_D).to(tl.int64)[None, :]
     e = tl.program_id(2).to(tl.int64) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     d_live, e_live = d < JOB.head_dim, e < JOB.val_dim
@@ -147,7 +149,10 @@ def attend(
                 score = hide_out_of_reach(score, start, rows.index + q_offset, seq_kv, JOB)
             if mask is not None:
                 at = row_pointers(mask, rows) + col.T * mask.col
-                score = tl.where(tl.load(at, mask=rows.live & live.T, other=0), HIDDEN, score)
+                entry = tl.load(at, mask=rows.live & live.T, other=0)
+                score = (
+                    tl.fma(score, SCALE, entry.to(tl.float32)) if BIASED else tl.where(entry, HIDDEN, score)
+                )
             tiles += 1
             if not JOB.lookahead:
                 state = absorb(state, score, value, tiles, GAIN)
