@@ -11,7 +11,7 @@ from sim_engine.progress import report_progress
 from .language.function import constexpr_function
 from .language.host import TensorDescriptor, cdiv, next_power_of_2
 from .runtime.autotune import Config, autotune, heuristics
-from .runtime.benches import Bench, bench, run
+from .runtime.benches import Bench, bench, describe_user_error, import_file, run
 from .runtime.device import Device
 from .runtime.kernel import Kernel, jit
 from .runtime.launch_results import LaunchResult
@@ -48,8 +48,10 @@ __all__ = [
     "cdiv",
     "chip_grid",
     "constexpr_function",
+    "describe_user_error",
     "hbm",
     "heuristics",
+    "import_file",
     "jit",
     "load_chip",
     "model",

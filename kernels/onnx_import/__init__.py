@@ -1,0 +1,5 @@
+"""ONNX files and PyTorch modules as workloads; see docs/onnx.md."""
+
+from .front_end import run
+
+__all__ = ["run"]

@@ -1,0 +1,159 @@
+"""A model as the importer's passes see it: nodes in order, and values whose shapes are all known."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tapein import as_dtype
+
+
+@dataclass(eq=False)
+class Value:
+    """A constant has `load`, which reads or computes it. Weights are loaded only to verify."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    load: Callable[[], np.ndarray] | None = None
+    is_available: bool = True  # False if `load` needs a weight file that is absent
+
+    @classmethod
+    def of(cls, name: str, array: np.ndarray) -> "Value":
+        return cls(name, array.shape, as_dtype(array.dtype).name, lambda: array)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.load is not None
+
+    @property
+    def is_float(self) -> bool:
+        return as_dtype(self.dtype).is_float
+
+    def array(self) -> np.ndarray:
+        assert self.load is not None
+        return self.load()
+
+    @property
+    def number(self) -> Any:
+        """The Python number of a constant with one element, or else None."""
+        return self.array().item() if self.is_constant and self.size == 1 and self.is_available else None
+
+    def derived(
+        self, shape: tuple[int, ...], compute: Callable[..., np.ndarray], *others: "Value"
+    ) -> "Value":
+        """A constant that `compute` makes of this one's array and the others', when it is needed."""
+        sources = (self, *others)
+        return Value(
+            self.name,
+            shape,
+            self.dtype,
+            lambda: np.asarray(compute(*(x.array() for x in sources))).reshape(shape),
+            all(x.is_available for x in sources),
+        )
+
+
+@dataclass
+class Origin:
+    """A node of the file, and what became of it."""
+
+    name: str
+    operator: str
+    folded: str = ""  # why no launch computes it
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    operator: str
+    inputs: list[Value | None]
+    outputs: list[Value]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    origins: list[Origin] = field(default_factory=list)  # the nodes of the file that it does the work of
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> list[Value]:
+        return [x for x in self.inputs if x is not None]
+
+    def other(self, value: Value) -> Value:
+        """Of two inputs, the one that is not `value`."""
+        return self.operands[self.inputs[0] is value]
+
+
+@dataclass
+class Graph:
+    opset: int
+    inputs: list[Value] = field(default_factory=list)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+
+
+class Editor:
+    """Finds a value's maker and users, and fuses nodes. `finish` writes the nodes back."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.makers: dict[Value | None, Node] = {}
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        self.exposed = set(graph.outputs.values())
+        for node in graph.nodes:
+            self._link(node)
+
+    def _link(self, node: Node) -> None:
+        self.makers |= dict.fromkeys(node.outputs, node)
+        for value in node.operands:
+            self.users[value].append(node)
+
+    def each(self, *operators: str) -> Iterable[Node]:
+        """The nodes of these operators, or of all, except those that are fused away meanwhile."""
+        ordered = sorted(self.places, key=self.places.__getitem__)
+        return (x for x in ordered if x in self.places and (not operators or x.operator in operators))
+
+    def maker(self, value: Value | None, *operators: str) -> Node | None:
+        node = self.makers.get(value)
+        return node if node is not None and node.operator in operators else None
+
+    def only_user(self, value: Value, *operators: str) -> Node | None:
+        users = self.users[value]
+        is_alone = len(users) == 1 and value not in self.exposed
+        return users[0] if is_alone and users[0].operator in operators else None
+
+    def is_closed(self, nodes: list[Node]) -> bool:
+        """Whether nothing else needs the result of any of them but the last."""
+        last = max(nodes, key=self.places.__getitem__)
+        inner = (value for node in nodes for value in node.outputs if value is not last.output)
+        return all(x not in self.exposed and all(user in nodes for user in self.users[x]) for x in inner)
+
+    def fuse(
+        self, nodes: list[Node], operator: str, inputs: list[Value | None], /, **attributes: Any
+    ) -> Node:
+        """Put one node in the place of the last of `nodes`. It takes the name of the first that is listed."""
+        nodes = list(dict.fromkeys(nodes))
+        last = max(nodes, key=self.places.__getitem__)
+        origins = [origin for node in nodes for origin in node.origins]
+        fused = Node(nodes[0].name, operator, inputs, [last.output], attributes, origins)
+        self.places[fused] = self.places[last]
+        for node in nodes:
+            del self.places[node]
+            for value in node.operands:
+                self.users[value].remove(node)
+            for value in node.outputs:
+                del self.makers[value]
+        self._link(fused)
+        return fused
+
+    def finish(self) -> None:
+        self.graph.nodes = list(self.each())

@@ -1,0 +1,122 @@
+"""What the onnx package knows of one node: its results' shapes, their values, and its body as a function."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tapein import InputError
+
+from .graph import Value
+from .model_file import ELEMENT_TYPES, dtype_of, first_line
+
+SMALL_ELEMENTS = 1024
+"""A constant up to this size may be part of the arithmetic of shapes, so it is always computed."""
+_POOLS_MENDED = 22  # before this opset, inference counted a last window that starts in the padding
+
+Inputs = Sequence[Value | None]
+
+
+@functools.cache
+def schema_of(operator: str, opset: int) -> Any:
+    try:
+        return onnx.defs.get_schema(operator, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def is_small(value: Value) -> bool:
+    return value.is_constant and value.is_available and value.size <= SMALL_ELEMENTS
+
+
+def _type(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], value.shape)
+
+
+def _imports(opset: int) -> list[Any]:
+    return [helper.make_opsetid("", opset)]
+
+
+def infer(node: onnx.NodeProto, inputs: Inputs, opset: int, read: Inputs) -> list[Value] | None:
+    """The node's outputs, or None if their shapes depend on values. Only the inputs in `read` are loaded."""
+    if node.op_type in ("MaxPool", "AveragePool"):
+        opset = max(opset, _POOLS_MENDED)
+    named = {name: value for name, value in zip(node.input, inputs) if value is not None}
+    data = {
+        name: numpy_helper.from_array(value.array())
+        for name, value in named.items()
+        if value in read and is_small(value) and len(value.shape) <= 1
+    }
+    types = {name: _type(value) for name, value in named.items()} | {"": onnx.TypeProto()}
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema_of(node.op_type, opset), node, types, data, opset_imports=_imports(opset)
+        )
+    except Exception as error:  # the onnx package raises many kinds
+        shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in named.values())
+        raise InputError(f"it is not valid for inputs of {shapes}: {first_line(error)}.") from None
+    outputs = []
+    for name in filter(None, node.output):
+        tensor = found.get(name, onnx.TypeProto()).tensor_type
+        if not tensor.HasField("shape") or not all(x.HasField("dim_value") for x in tensor.shape.dim):
+            return None
+        shape = tuple(x.dim_value for x in tensor.shape.dim)
+        if min(shape, default=0) < 0:
+            raise InputError(f"its result would have the shape {shape}. Give larger inputs.")
+        outputs.append(Value(name, shape, dtype_of(tensor.elem_type, name)))
+    return outputs
+
+
+def evaluate(node: onnx.NodeProto, inputs: Inputs, opset: int) -> list[np.ndarray]:
+    """The results of a node whose inputs are all constants."""
+    from onnx.reference import ReferenceEvaluator  # slow to import, and many models fold nothing
+
+    feeds = {name: value.array() for name, value in zip(node.input, inputs) if value is not None}
+    names = [name for name in node.output if name]
+    declared = ([helper.make_empty_tensor_value_info(x) for x in group] for group in (feeds, names))
+    try:
+        with np.errstate(all="ignore"):
+            evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", *declared), opsets={"": opset})
+            return [np.asarray(x) for x in evaluator.run(names, feeds)]
+    except Exception as error:
+        raise InputError(
+            f"the constant '{node.output[0]}' cannot be computed: {first_line(error)}."
+        ) from None
+
+
+def has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def body_of(node: onnx.NodeProto, inputs: Inputs, opset: int) -> onnx.FunctionProto | None:
+    """The simpler operators by which the standard defines this one, if it does."""
+    schema = schema_of(node.op_type, opset)
+    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
+    version = max((x for x in versions if x <= opset), default=min(versions))
+    try:
+        if version in schema.function_opset_versions:
+            encoded = schema.get_function_with_opset_version(version)
+        else:
+            types = [_type(x).SerializeToString() for x in inputs]
+            encoded = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+    except Exception as error:
+        raise InputError(f"it is not valid: {first_line(error)}.") from None
+    body = onnx.FunctionProto.FromString(encoded)
+    defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.type}
+    given = defaults | {x.name: x for x in node.attribute}
+    for inner in body.node:
+        for attribute in [x for x in inner.attribute if x.ref_attr_name]:
+            if (source := given.get(attribute.ref_attr_name)) is None:
+                inner.attribute.remove(attribute)
+            else:
+                name = attribute.name
+                attribute.CopyFrom(source)
+                attribute.name = name
+    return body if body.node else None

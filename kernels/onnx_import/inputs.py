@@ -1,0 +1,157 @@
+"""A model's inputs: their shapes from the file and --input-shape, and their values from --input or a seed."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tapein import InputError, Tensor, as_dtype
+
+from .graph import Editor, Graph, Value
+from .model_file import dtype_of, first_line
+from .tensors import Tensors
+
+_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+
+
+def read_arrays(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Each value is an array, or the path of a .npy file."""
+    arrays = {}
+    for name, source in given.items():
+        try:
+            is_path = isinstance(source, str | Path)
+            array = (
+                np.load(Path(source).expanduser(), "r", allow_pickle=False) if is_path else np.asarray(source)
+            )
+        except (OSError, ValueError, EOFError) as error:
+            reason = error.strerror if isinstance(error, OSError) else first_line(error).split(". ")[0]
+            raise InputError(
+                f"--input {name}: cannot read {source} ({reason}). Save it with numpy.save."
+            ) from None
+        if not isinstance(array, np.ndarray) or (
+            array.dtype.kind not in "biuf" and "float" not in array.dtype.name
+        ):
+            raise InputError(f"--input {name} must be one array of numbers. Save it with numpy.save.")
+        arrays[name] = np.asarray(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None)
+    return arrays
+
+
+def _parsed_shape(name: str, given: Any) -> tuple[int, ...]:
+    sizes = [x for x in re.split(r"[\sx\u00d7*,]+", str(given).lower().strip("()[] ")) if x]
+    if not sizes or not all(x.isdecimal() and len(x) < 11 and int(x) for x in sizes):
+        raise InputError(f"--input-shape {name}={given}: sizes are whole numbers above 0, as in 1x3x224x224.")
+    return tuple(map(int, sizes))
+
+
+def _declared(info: onnx.ValueInfoProto) -> list[int | str] | None:
+    """A dynamic dimension is its name, or "?"."""
+    if not info.type.HasField("tensor_type"):
+        raise InputError(f"the input '{info.name}' is not a tensor, and only tensors are supported.")
+    tensor = info.type.tensor_type
+    dims = [
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else str(x.dim_param or "?")
+        for x in tensor.shape.dim
+    ]
+    return dims if tensor.HasField("shape") else None
+
+
+def _text(dims: Iterable[Any] | None) -> str:
+    return "of unknown rank" if dims is None else f"[{', '.join(map(str, dims))}]"
+
+
+def input_values(
+    graph: onnx.GraphProto, shapes: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> list[Value]:
+    """A named dimension that one input settles is settled for the others too."""
+    defaults = {x.name for x in graph.initializer} - arrays.keys()
+    infos = {x.name: x for x in graph.input if x.name not in defaults}
+    for name in {*shapes, *arrays} - infos.keys():
+        raise InputError(f"it has no input '{name}'. Its inputs are: {', '.join(infos) or 'none'}.")
+    declared = {name: _declared(info) for name, info in infos.items()}
+    settled = {name: array.shape for name, array in arrays.items()}
+    for name, text in shapes.items():
+        if settled.setdefault(name, shape := _parsed_shape(name, text)) != shape:
+            raise InputError(
+                f"--input-shape gives '{name}' the shape {shape}, but --input has {settled[name]}."
+            )
+    symbols: dict[Any, int] = {}
+    for name, shape in settled.items():
+        dims = list(shape) if declared[name] is None else declared[name] or []
+        if len(dims) != len(shape) or any(isinstance(x, int) and x != size for x, size in zip(dims, shape)):
+            raise InputError(
+                f"the input '{name}' is {_text(dims)}, so it cannot be {_text(shape)}. Only dynamic dimensions can be set."
+            )
+        symbols |= {x: size for x, size in zip(dims, shape) if isinstance(x, str) and x != "?"}
+    found: dict[str, Any] = {
+        name: dims and [symbols.get(x, x) for x in dims] for name, dims in declared.items()
+    }
+    _check_settled(found := found | settled)
+    return [
+        Value(x, tuple(found[x]), dtype_of(info.type.tensor_type.elem_type, x)) for x, info in infos.items()
+    ]
+
+
+def _check_settled(shapes: dict[str, Any]) -> None:
+    open_ = {name: x for name, x in shapes.items() if x is None or any(isinstance(size, str) for size in x)}
+    if open_:
+        listed = "; ".join(f"'{name}' is {_text(dims)}" for name, dims in open_.items())
+        name, dims = next(iter(open_.items()))
+        example = "x".join(str(1 if isinstance(x, str) else x) for x in dims or [1])
+        raise InputError(
+            f"it has dynamic dimensions: {listed}. Set them, as in --input-shape {name}={example}."
+        )
+
+
+def converted(value: Value, array: np.ndarray) -> np.ndarray:
+    """In the input's own dtype, provided that only floats are rounded."""
+    with np.errstate(all="ignore"):
+        held = array.astype(as_dtype(value.dtype).numpy)
+    if not value.is_float and not np.array_equal(held, array):
+        raise InputError(
+            f"the input '{value.name}' is {value.dtype}, which cannot hold the values given for it."
+        )
+    return held
+
+
+def _rows_reached(editor: Editor, value: Value) -> int | None:
+    """The fewest rows of any table that these integers index, directly or through other nodes."""
+    sizes, reached = [], [value]
+    for source in reached:
+        for node in editor.users[source]:
+            if node.operator in _LOOKUPS and node.inputs[1] is source:
+                table, attributes = node.operands[0].shape, node.attributes
+                axis = attributes.get("axis", attributes.get("batch_dims", 0)) % len(table)
+                sizes += table[axis : axis + (source.shape[-1] if node.operator == "GatherND" else 1)]
+            else:
+                reached += [x for x in node.outputs if x.dtype[0] in "iu" and x not in reached]
+    return min(sizes, default=None)
+
+
+def place_inputs(graph: Graph, tensors: Tensors, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    """In the HBM, where the host would put them."""
+    dev, editor, placed = tensors.dev, Editor(graph), {}
+    for value in graph.inputs:
+        name, dtype = value.name, tensors.deployed(value.dtype)
+        rows = None if value.is_float else _rows_reached(editor, value)
+        if name in arrays:
+            if rows and any(x.operator == "Gather" and x.inputs[1] is value for x in editor.users[value]):
+                _check_indices(name, arrays[name], rows)
+            tensor = dev.tensor(arrays[name], dtype, name)
+        elif "mask" in name.lower() and not value.is_float:
+            tensor = dev.full(value.shape, 1, dtype, name)  # a seeded one could hide every key of a query
+        elif rows:
+            tensor = dev.random(value.shape, dtype, 0, min(rows, as_dtype(dtype).largest), name)
+        else:
+            tensor = dev.random(value.shape, dtype, name=name)
+        placed[name] = tensors.live[value] = tensor
+    return placed
+
+
+def _check_indices(name: str, array: np.ndarray, rows: int) -> None:
+    if array.size and not -rows <= int(array.min()) <= int(array.max()) < rows:
+        raise InputError(
+            f"the input '{name}' indexes a table of {rows:,} rows, but runs from {array.min()} to {array.max()}."
+        )

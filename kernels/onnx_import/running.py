@@ -1,0 +1,61 @@
+"""The way from a file to a result: read, import, fuse, lower and compare."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tapein import Device, as_dtype
+
+from ..network import Network, StepResult
+from .fusion import fuse
+from .graph import Graph, Node
+from .importer import import_graph
+from .inputs import converted, input_values, place_inputs
+from .lowering import lower
+from .model_file import WeightFiles, normalised, read_model
+from .result import GraphResult, layers_of
+from .tensors import Tensors
+from .verification import Comparison, reference_values
+
+
+def prepared(
+    model: onnx.ModelProto, weights: WeightFiles, shapes: Mapping[str, Any], arrays: dict[str, np.ndarray]
+) -> Graph:
+    """The fused graph. `arrays` are converted, in place, to their inputs' dtypes."""
+    inputs = input_values(model.graph, shapes, arrays)
+    arrays |= {x.name: converted(x, arrays[x.name]) for x in inputs if x.name in arrays}
+    graph = import_graph(model, weights, inputs, arrays)
+    fuse(graph)
+    return graph
+
+
+def run_file(
+    dev: Device,
+    path: Path,
+    dtype: str | None,
+    shapes: Mapping[str, Any],
+    given: Mapping[str, np.ndarray],
+    examples: Mapping[str, np.ndarray] | None = None,
+) -> GraphResult:
+    """`examples` stand in for the inputs that are not `given`."""
+    model, weights = normalised(read_model(path)), WeightFiles(path)
+    used = {x.name for x in model.graph.input}
+    arrays = {name: x for name, x in (examples or {}).items() if name in used} | dict(given)
+    graph = prepared(model, weights, shapes, arrays)
+    tensors = Tensors(Network(dev, keep_log=False), dtype)
+    inputs, comparison = place_inputs(graph, tensors, arrays), None
+    if dev.verify_data:
+        feeds = {x.name: inputs[x.name].numpy().astype(as_dtype(x.dtype).numpy) for x in graph.inputs}
+        comparison = Comparison(tensors, reference_values(model, weights, graph, feeds))
+    ran: list[tuple[Node, StepResult]] = []
+    for node, step in lower(graph, tensors):
+        ran.append((node, step))
+        if comparison:
+            comparison.watch(node, launched=bool(step.kernels))
+    for name, value in graph.outputs.items():
+        if comparison:
+            comparison.expect(name, value, tensors.of(value))
+    return GraphResult(dev.result(), list(layers_of(graph, ran)), comparison and comparison.first_difference)

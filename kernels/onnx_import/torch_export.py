@@ -1,0 +1,124 @@
+"""A PyTorch module as an ONNX file, through PyTorch's own exporter."""
+
+import contextlib
+import inspect
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tapein import InputError, TapeinError, describe_user_error, import_file
+
+from .model_file import first_line
+
+_OPSET = 18
+
+
+def export(reference: str, target: Path, seed: int) -> dict[str, np.ndarray]:
+    """Export what "FILE.py:NAME" returns. The result has the example inputs that are worth running."""
+    import torch
+
+    torch.manual_seed(seed)
+    module, arguments, keywords = _built(reference)
+    names = _input_names(module, arguments, keywords)
+    examples = [x for x in _leaves([arguments, keywords]) if torch.is_tensor(x)]
+    failures = []
+    # Tracing takes a tenth of the time, so the newer exporter is kept for what it cannot do.
+    for dynamo in (False, True):
+        try:
+            with _exporting():
+                options = {"input_names": names, "opset_version": _OPSET, "dynamo": dynamo}
+                torch.onnx.export(module.eval(), arguments, str(target), kwargs=keywords, **options)
+        except Exception as error:  # the module's own code may raise anything
+            failures.append(describe_user_error(error) or first_line(error))
+        else:
+            arrays = ((x.float() if x.is_floating_point() else x).detach().numpy() for x in examples)
+            return {name: array for name, array in zip(names, arrays) if not _is_filler(array)}
+    raise InputError(f"PyTorch cannot export it to ONNX: {failures[0].splitlines()[0]}")
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """Without fused attention, which has no export, and quietly: an export that fails prints its whole graph from C++."""
+    import torch
+
+    sys.stdout.flush()
+    log, output = logging.getLogger("torch.onnx"), os.dup(1)
+    level, is_fused = log.level, torch.backends.mha.get_fastpath_enabled()
+    log.setLevel(logging.ERROR)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            open(os.devnull, "w") as nowhere,
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(nowhere),
+        ):
+            os.dup2(nowhere.fileno(), 1)
+            yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+        log.setLevel(level)
+        torch.backends.mha.set_fastpath_enabled(is_fused)
+
+
+def _is_filler(array: np.ndarray) -> bool:
+    """Zeros and the like would verify little."""
+    return (
+        array.dtype.kind == "f"
+        and array.size > 1
+        and not (np.isfinite(array).all() and np.ptp(array) > 1e-20)
+    )
+
+
+def _built(reference: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    import torch
+
+    path, _, name = reference.rpartition(":") if ".py:" in reference.lower() else (reference, "", "")
+    source = import_file(Path(path).expanduser())
+    own = {k: x for k, x in vars(source).items() if inspect.isfunction(x) and x.__module__ == source.__name__}
+    function = getattr(source, name, None) if name else next(iter(own.values())) if len(own) == 1 else None
+    if not callable(function):
+        problem = f"it has no function '{name}'" if name else "name a function, as in FILE.py:NAME"
+        raise InputError(f"{problem}. Its functions are: {', '.join(own) or 'none'}.")
+    try:
+        built = function()
+    except TapeinError:
+        raise
+    except Exception as error:
+        raise InputError(describe_user_error(error) or first_line(error)) from None
+    if not (isinstance(built, tuple | list) and len(built) >= 2 and isinstance(built[0], torch.nn.Module)):
+        raise InputError("the function must return a module and example inputs, as in `return net, (x,)`.")
+    examples = built[1] if len(built) == 2 else built[1:]
+    if isinstance(examples, Mapping):
+        return built[0], (), dict(examples)
+    return built[0], tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping | tuple | list):
+        return [
+            leaf for x in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(x)
+        ]
+    return [value]
+
+
+def _input_names(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:
+    """Those of `forward`'s parameters. `keywords` are put in their order, which is the exporter's."""
+    import torch
+
+    parameters = list(inspect.signature(module.forward).parameters)
+    for key in parameters:
+        if key in keywords:
+            keywords[key] = keywords.pop(key)
+    named = {parameters[at] if at < len(parameters) else f"input{at}": x for at, x in enumerate(arguments)}
+    names = []
+    for name, value in (named | keywords).items():
+        count = sum(map(torch.is_tensor, _leaves(value)))
+        names += [name] if count == 1 else [f"{name}.{at}" for at in range(count)]
+    return names

@@ -1,0 +1,93 @@
+"""Runs the onnx package's own node test cases. `python -m tests.onnx_node_cases [OPERATOR...]` counts them all."""
+
+import functools
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import tapein
+from tapein_kernels.network import Network
+from tapein_kernels.onnx_import.inputs import place_inputs
+from tapein_kernels.onnx_import.lowering import lower
+from tapein_kernels.onnx_import.model_file import WeightFiles, normalised
+from tapein_kernels.onnx_import.running import prepared
+from tapein_kernels.onnx_import.tensors import Tensors
+
+
+@functools.cache
+def cases_by_operator():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases(None)
+    found = {}
+    for case in cases:
+        if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
+            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return found
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def outcome(case):
+    """Returns "passed" or "refused: REASON". A wrong value or a finding raises."""
+    inputs, expected = ([_array(x) for x in group] for group in case.data_sets[0])
+    if not all(isinstance(x, np.ndarray | np.generic) for x in (*inputs, *expected)):
+        return "refused: not tensors"
+    arrays = {info.name: np.asarray(x) for info, x in zip(case.model.graph.input, inputs)}
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    with tapein.Device("npu16", verify_data=True, overrides={"pe.count": 2}) as dev:
+        try:
+            graph = prepared(normalised(model), WeightFiles(Path("case.onnx")), {}, arrays)
+            tensors = Tensors(Network(dev), None)
+            place_inputs(graph, tensors, arrays)
+            list(lower(graph, tensors))
+        except tapein.InputError as error:
+            return f"refused: {error}"
+        results = [tensors.of(value) for value in graph.outputs.values()]
+    assert len(results) == len(expected)
+    for result, golden in zip(results, map(np.asarray, expected)):
+        dtype = tapein.as_dtype(golden.dtype)
+        assert (result.shape, result.dtype) == (golden.shape, dtype.name)
+        if dtype.is_float:
+            # The onnx package's own runner allows bf16 two steps too.
+            rtol = max(case.rtol, 2**-6 * (dtype.name == "bf16"))
+            np.testing.assert_allclose(result.numpy(), golden.astype(dtype.compute), rtol, case.atol)
+        else:
+            np.testing.assert_array_equal(result.numpy(), golden)
+    assert not [x for x in dev.result().findings if x.severity == "error" and x.kind != "no_launch"], (
+        dev.result().findings
+    )
+    return "passed"
+
+
+def main(wanted):
+    counts, passing = Counter(), set()
+    for operator, cases in sorted(cases_by_operator().items()):
+        found = {}
+        for case in cases if operator in wanted or not wanted else ():
+            try:
+                found[case.name] = outcome(case)
+            except Exception as error:
+                found[case.name] = f"FAILED: {type(error).__name__} {' '.join(str(error).split())[:300]}"
+        kinds = Counter(text.split(":")[0] for text in found.values())
+        if kinds["passed"] or kinds["FAILED"] or (found and wanted):
+            passing.add(operator)
+            counts += kinds
+            print(
+                *(f"{name} {text[:330]}\n" for name, text in found.items() if text != "passed"),
+                sep="",
+                end="",
+            )
+    print(f"onnx {onnx.__version__}, {len(passing)} operators: {dict(counts)}\n{' '.join(sorted(passing))}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
