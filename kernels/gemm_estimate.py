@@ -90,7 +90,7 @@ class Pipeline:
         edge_size = (self.programs * self.filled[0] * self.filled[1] - self.whole_programs) / np.maximum(
             edges, 1
         )
-        cost = 0.3 + 0.7 * edge_size if self.chip.matrix.skips_padding else 1
+        cost = 0.6 + 0.4 * edge_size if self.chip.matrix.skips_padding else 1
         whole_turns = ceil_div(self.whole_programs, pes)
         return whole_turns + (ceil_div(self.programs, pes) - whole_turns) * cost
 
