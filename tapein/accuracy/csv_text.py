@@ -13,6 +13,7 @@ MOST_ROWS = 100_000
 _MOST_BYTES = 16 << 20
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_SUMMARY_ROWS = ("total", "totals", "grand_total", "average", "median")
 _GROUPED = r"[1-9]\d{0,2}(?:%s\d{3})+"
 
 
@@ -32,7 +33,8 @@ def read_csv(path: StrPath, key_columns: Collection[str]) -> CsvTable:
             raise InputError(f"{path}:{start + 1}: the column '{name}' appears twice. Keep one.")
     rows = []
     for line, cells in _records(path, lines, start + 1, separator):
-        if not any(cells) or cells[0].startswith("#") or list(map(column_name, cells)) == columns:
+        names = [column_name(cell) for cell in cells]
+        if not any(names) or cells[0].startswith("#") or names == columns or names[0] in _SUMMARY_ROWS:
             continue
         if any(cells[len(columns) :]):
             raise InputError(

@@ -25,6 +25,7 @@ def table(tmp_path):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
+        (CLEAN + "Total,,72,2064,160,1236.625\n", "utf-8"),
         (CLEAN.replace("\n", "\r\n\r\n"), "utf-8-sig"),
         (CLEAN.replace(",", "\t"), "utf-16"),
         ("sep=;\n" + CLEAN.replace(",", ";").replace(".", ","), "cp1252"),
