@@ -116,7 +116,7 @@ class Fabric:
         for chip, links, portions in legs:
             latency_ps += sum(portions) * self.chip.noc.hop_cycles * cycle_ps
             for link, portion in zip(links, portions):
-                key = self.servers.first_link(chip) + link, Limit.NOC
+                key = self.servers.first_link(chip, is_write) + link, Limit.NOC
                 tree[key] = max(tree.get(key, 0.0), portion * nbytes * self.servers.link_ps_per_byte)
         chips = self.chip_links.pe_routers
         for link in self.chip_links.route(chips[source[0]], chips[target[0]]):

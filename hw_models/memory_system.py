@@ -93,8 +93,11 @@ class MemorySystem:
             cache_ps = kind.covered_bytes * PS_PER_NS / chip.cache.bandwidth_gb_s
             demands.append((np.array([servers.cache(home)]), np.array([cache_ps]), Limit.CACHE))
             latency_ps += chip.cache.latency_ns * PS_PER_NS
-        contended, link_ps = self._contended[links], shares * (kind.covered_bytes * servers.link_ps_per_byte)
-        links = links + servers.first_link(home)
+        contended, link_ps = (
+            self._contended[int(kind.is_write), links],
+            shares * (kind.covered_bytes * servers.link_ps_per_byte),
+        )
+        links = links + servers.first_link(home, kind.is_write)
         demands += [engine, (links[contended], link_ps[contended], Limit.NOC)]
         quiet = links[~contended], link_ps[~contended], Limit.NOC
         channel_bytes: Array | float = 0.0
@@ -132,14 +135,14 @@ class MemorySystem:
         return demand, spread.requests * (fetched / spread.requests.sum()), least_ns * scale
 
     def _contended_links(self) -> Array:
-        """The links that can ever be the slowest server. Leaving out the others changes no time.
+        """For each plane, the links that can ever be the slowest server. Leaving out the others changes no time.
 
         If every transfer that crosses a link spends at least as long on one other server, the memory or
         the only engine that uses the link, then that server's clock is never behind the link's.
         """
         chip = self.chip
         if not self.dram.is_hashed or self.transfers.has_shards:
-            return np.ones(len(self.network.links), bool)
+            return np.ones((2, len(self.network.links)), bool)
         rate = chip.cache.bandwidth_gb_s if self.caches else chip.hbm.sustained_bytes_per_ns
         largest_share, users = self.network.even_load
         slower_than_memory = largest_share * self.servers.link_ps_per_byte > PS_PER_NS / rate

@@ -50,9 +50,9 @@ class Network:
             if isinstance(source, str) or isinstance(target, str):
                 routers: list[Router] = [source, "switch", target] if source != target else []
             elif key[2]:
-                routers = [*self._row_then_column(target, source)][::-1]
+                routers = list(reversed(self._row_then_column(target, source)))
             else:
-                routers = [*self._row_then_column(source, target)]
+                routers = list(self._row_then_column(source, target))
             self._routes[key] = [self.links[hop] for hop in pairwise(routers)]
         return self._routes[key]
 
@@ -91,12 +91,12 @@ class Network:
 
     @cached_property
     def even_load(self) -> tuple[Array, Array]:
-        """For each link: the largest share of any evenly spread transfer, and how many engines use it."""
-        largest, users = np.zeros(len(self.links)), np.zeros(len(self.links), np.int64)
+        """For reads and writes, then each link: the largest share of any evenly spread transfer, and how many engines use it."""
+        largest, users = np.zeros((2, len(self.links))), np.zeros((2, len(self.links)), np.int64)
         for pe, is_write in product(range(len(self.pe_routers)), (False, True)):
             links, shares, _ = self.shares(pe, is_write)
-            largest[links] = np.maximum(largest[links], shares)
-            users[links] += 1
+            largest[int(is_write), links] = np.maximum(largest[int(is_write), links], shares)
+            users[int(is_write), links] += 1
         return largest, users
 
     def _crossbar_shares(

@@ -38,14 +38,15 @@ class Route:
 
 
 class Servers:
-    """Chip after chip: two DMA engines and a TCM port for each PE, the NoC's links, the cache and the
+    """Chip after chip: two DMA engines and a TCM port for each PE, the NoC's two planes, the cache and the
     DRAM's servers, then under plain interleave a feed into the DRAM for each engine. Then the links between chips."""
 
     def __init__(self, chip: Chip, network: Network, dram: Dram, chip_count: int, chip_links: int) -> None:
         self.chip, self.dram, self.chip_count = chip, dram, chip_count
         self._first_port = 2 * chip.pe.count
         self._first_link = self._first_port + chip.pe.count
-        self._cache = self._first_link + len(network.links)
+        self._link_count = len(network.links)
+        self._cache = self._first_link + 2 * self._link_count
         self._first_feed = self._cache + 1 + dram.server_count
         self._per_chip = self._first_feed + (0 if dram.is_hashed else 2 * chip.pe.count)
         self.first_chip_link = self._per_chip * chip_count
@@ -58,8 +59,9 @@ class Servers:
     def tcm_port(self, chip: int, pe: int) -> int:
         return chip * self._per_chip + self._first_port + pe
 
-    def first_link(self, chip: int) -> int:
-        return chip * self._per_chip + self._first_link
+    def first_link(self, chip: int, is_write: bool = False) -> int:
+        """Data that is read and data that is written travel on separate planes of the NoC."""
+        return chip * self._per_chip + self._first_link + is_write * self._link_count
 
     def cache(self, chip: int) -> int:
         return chip * self._per_chip + self._cache
@@ -126,7 +128,7 @@ class Servers:
         busy = np.minimum(busy, duration_ps)  # a bank may still be closing its row when the launch ends
         chips = busy[: self.first_chip_link].reshape(self.chip_count, -1)
         engines = chips[:, : self._first_port].reshape(-1, 2).max(axis=1)
-        link_busy_ps = chips[:, self._first_link : self._cache].ravel()
+        planes = chips[:, self._first_link : self._cache].reshape(self.chip_count, 2, -1)
         return {
             "dma_busy_ps": np.maximum(engines, chips[:, self._first_port : self._first_link].ravel()),
             "cache_busy_ps": float(chips[:, self._cache].max()),
@@ -134,7 +136,7 @@ class Servers:
                 [self.dram.channel_busy_ps(x[self._cache + 1 : self._first_feed]) for x in chips]
             ),
             "channel_bytes": channel_bytes.ravel(),
-            "link_busy_ps": link_busy_ps,
-            "link_bytes": link_busy_ps / self.link_ps_per_byte,
+            "link_busy_ps": planes.max(axis=1).ravel(),
+            "link_bytes": planes.sum(axis=1).ravel() / self.link_ps_per_byte,
             "chip_link_busy_ps": busy[self.first_chip_link :],
         }
