@@ -1,5 +1,6 @@
 """The transfers of a launch, sorted into kinds that cost the same, for all programs at once."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from sim_engine.access import Access, unique_rows
 from sim_engine.program import Group, TracedKernel
 from sim_engine.rounding import Array
-from sim_engine.runs import active_lanes, byte_runs, traffic
+from sim_engine.runs import Runs, active_lanes, byte_runs, traffic
 from sim_engine.tensors import IN_HBM, Buffer
 
 from .chip import Chip
@@ -19,6 +20,7 @@ from .hbm import Dram, Spread
 _MIX = np.int64(0x2545F4914F6CDD1D)
 
 _FIRST = np.zeros(1, np.int64)
+_LANES_AT_ONCE = 1 << 21  # bounds the memory of the runs that are sorted into shards
 
 Shards = tuple[tuple[int, int], ...]
 """The shards that a transfer reaches, and its bytes in each."""
@@ -114,6 +116,11 @@ class Transfers:
             self._plain[key] = numbers
         return numbers[inverse]
 
+    @property
+    def stays_home(self) -> bool:
+        """Whether every transfer reaches only the HBM of the chip that issues it."""
+        return not self.has_shards or all(kind.is_in_hbm_of(x) for kind in self.kinds for x in self._chips)
+
     def spread_uses(self) -> list[tuple[Spread, int]]:
         """Each spread over the DRAM's channels and banks, and how many transfers of one chip have it."""
         uses = np.zeros(len(self.kinds), np.int64)
@@ -150,15 +157,31 @@ def _split_by_shard(access: Access, count: int, nbytes: Array) -> tuple[list[Sha
     straddlers = np.flatnonzero(np.broadcast_to(low < high, count))
     if len(straddlers):
         which = np.broadcast_to(which, count).copy()
-        edges = np.arange(last + 2) * size
-    for row in straddlers.tolist():
-        runs = byte_runs(access.select(slice(row, row + 1)), 1)
-        below = np.array([np.clip(edge - runs.starts, 0, runs.stops - runs.starts).sum() for edge in edges])
+    numbers: dict[bytes, int] = {}
+    at_once = max(_LANES_AT_ONCE // math.prod(access.shape), 1)
+    for first in range(0, len(straddlers), at_once):
+        rows = straddlers[first : first + at_once]
+        below = _bytes_below_edges(byte_runs(access.select(rows), len(rows)), len(rows), size, last + 1)
         # Lanes that repeat an address are in the runs twice, but are asked for once.
-        held = np.diff(below * int(nbytes[row % len(nbytes)]) // max(below[-1], 1))
-        which[row] = len(splits)
-        splits.append(tuple((shard, int(held[shard])) for shard in np.flatnonzero(held).tolist()))
+        below = below * nbytes[rows % len(nbytes), None] // np.maximum(below[:, -1:], 1)
+        for row, held in zip(rows.tolist(), below[:, 1:] - below[:, :-1]):
+            which[row] = number = numbers.setdefault(held.tobytes(), len(splits))
+            if number == len(splits):
+                splits.append(tuple((shard, part) for shard, part in enumerate(held.tolist()) if part))
     return splits, which
+
+
+def _bytes_below_edges(runs: Runs, count: int, size: int, shards: int) -> Array:
+    """For each of `count` programs, its bytes below each multiple of `size`, from 0 to `shards` times it."""
+    cells, below = count * (shards + 1), np.zeros((count, shards + 1), np.int64)
+    for ends, sign in (runs.stops, 1), (runs.starts, -1):
+        shard, within = np.divmod(np.minimum(ends, shards * size), size)
+        cell = runs.rows * (shards + 1) + shard
+        ending = np.bincount(cell, minlength=cells).reshape(count, -1)
+        partial = np.bincount(cell, within, cells).astype(np.int64).reshape(count, -1)
+        passing = ending.sum(axis=1, keepdims=True) - ending.cumsum(axis=1)
+        below[:, 1:] += sign * (partial + size * passing)[:, :-1].cumsum(axis=1)
+    return below
 
 
 def _tile_names(access: Access) -> Array:
