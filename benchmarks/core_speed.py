@@ -1,12 +1,14 @@
 """The speed of both phases, as ratios measured side by side.
 
-Usage: python benchmarks/core_speed.py [phase1] [log] [phase2] [scaling] [huge] [help]
+Usage: python benchmarks/core_speed.py [phase1] [log] [phase2] [steering] [scaling] [sweep] [huge] [help]
 """
 
 import gc
+import importlib.util
 import shutil
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,7 +38,7 @@ def phase1() -> Iterator[Row]:
     for chip in ("npu16", "h100"):
         ours, floor = best_of(5, partial(fresh_s, chip), simpy_floor_s)
         yield Row(
-            f"Phase 1, {chip}, to the SimPy floor", ours / floor, 4, "x", f"{ours:.3f} s, {floor:.3f} s"
+            f"Phase 1, {chip}, to the SimPy floor", ours / floor, 3, "x", f"{ours:.3f} s, {floor:.3f} s"
         )
 
 
@@ -62,9 +64,9 @@ def phase2() -> Iterator[Row]:
     x = rng.random((4096, 1024), np.float32) * 2 - 1
     attention = {"heads": 8, "seq_q": 1024, "seq_kv": 1024, "head_dim": 64, "dtype": "f16"}
     cases: list[tuple[str, dict, Callable[[], object], float]] = [
-        ("gemm", {"m": 2048, "n": 2048, "k": 2048, "dtype": "f16"}, lambda: a @ b, 2.2),
-        ("attention", attention, lambda: _softmax(q @ k.swapaxes(1, 2) * np.float32(0.125)) @ v, 2),
-        ("softmax", {"rows": 4096, "cols": 1024, "dtype": "f32"}, lambda: _softmax(x), 4),
+        ("gemm", {"m": 2048, "n": 2048, "k": 2048, "dtype": "f16"}, lambda: a @ b, 1.6),
+        ("attention", attention, lambda: _softmax(q @ k.swapaxes(1, 2) * np.float32(0.125)) @ v, 1.6),
+        ("softmax", {"rows": 4096, "cols": 1024, "dtype": "f32"}, lambda: _softmax(x), 3.5),
     ]
 
     def replay_s(bench: str, parameters: dict) -> float:
@@ -77,19 +79,74 @@ def phase2() -> Iterator[Row]:
         yield Row(f"Phase 2, {bench}, to NumPy", ours / numpy, most, "x", f"{ours:.3f} s, {numpy:.3f} s")
 
 
-def scaling() -> Iterator[Row]:
-    small, large = (
-        min(
-            (run_fresh("gemm", warm=True, **REFERENCE_JOB | {"m": m}) for _ in range(3)),
-            key=lambda x: x["wall_s"],
+def steering() -> Iterator[Row]:
+    def per_op_s(bench: str, parameters: dict) -> float:
+        result = run_fresh(bench, **parameters)
+        return result["host"]["phase1_s"] / result["ops"]
+
+    jobs = {
+        "paged_attention, defaults": ("paged_attention", {}),
+        "paged_attention, Llama 3 8B, batch 256": (
+            "paged_attention",
+            {"batch": 256, "kv_heads": 8, "seq_kv": 8192},
+        ),
+        "moe, defaults": ("moe", {}),
+        "moe, a Mixtral layer, 2048 tokens": ("moe", {"tokens": 2048, "dim": 4096, "hidden": 14336}),
+    }
+    reference, *others = best_of(
+        3, *(partial(per_op_s, *job) for job in [("gemm", REFERENCE_JOB), *jobs.values()])
+    )
+    for name, ours in zip(jobs, others):
+        yield Row(
+            f"Per op, {name}", ours / reference, 5, "x", f"{ours * 1e6:.1f} us, {reference * 1e6:.1f} us"
         )
-        for m in (4096, 40960)
+
+
+def _tenfold(what: str, bench: str, small: dict, large: dict) -> Iterator[Row]:
+    one, ten = (
+        min((run_fresh(bench, warm=True, **job) for _ in range(3)), key=lambda result: result["wall_s"])
+        for job in (small, large)
     )
-    yield Row("Ten times the ops, time", large["wall_s"] / small["wall_s"], 12, "x", f"{large['ops']:,} ops")
-    growth = (
-        f"{small['grown_bytes'] / 1e6:.0f} MB, {large['grown_bytes'] / 1e6:.0f} MB above the idle process"
+    times = f"{ten['wall_s']:.2f} s, {one['wall_s']:.2f} s"
+    yield Row(f"Ten times the {what}, time", ten["wall_s"] / one["wall_s"], 12, "x", times)
+    growth = f"{ten['grown_bytes'] / 1e6:.0f} MB, {one['grown_bytes'] / 1e6:.0f} MB above the idle process"
+    yield Row(f"Ten times the {what}, memory", ten["grown_bytes"] / one["grown_bytes"], 12, "x", growth)
+
+
+def scaling() -> Iterator[Row]:
+    taller = REFERENCE_JOB | {"m": 40960}
+    yield from _tenfold("ops", "gemm", REFERENCE_JOB, taller)
+    yield from _tenfold("PEs and ops", "gemm", REFERENCE_JOB, taller | {"overrides": {"pe.count": 160}})
+    yield from _tenfold(
+        "launches", str(Path(__file__).parent / "many_launches.py"), {"count": 300}, {"count": 3000}
     )
-    yield Row("Ten times the ops, memory", large["grown_bytes"] / small["grown_bytes"], 12, "x", growth)
+
+
+def sweep_points() -> Iterator[Row]:
+    def sweep_s(count: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = ",".join(str(512 + 16 * i) for i in range(count))
+            command = [
+                "sweep",
+                "gemm",
+                "-p",
+                "m=1024",
+                "--vary",
+                f"k={sizes}",
+                "--out",
+                f"{folder}/points.csv",
+            ]
+            return seconds(
+                partial(
+                    subprocess.run,
+                    [sys.executable, "-m", "tapein", *command],
+                    check=True,
+                    capture_output=True,
+                )
+            )
+
+    one, ten = sweep_s(20), sweep_s(200)
+    yield Row("Ten times the sweep points, time", ten / one, 12, "x", f"{ten:.2f} s, {one:.2f} s")
 
 
 def huge() -> Iterator[Row]:
@@ -111,14 +168,26 @@ def help_page() -> Iterator[Row]:
     yield Row("tapein --help, to importing NumPy", ours / numpy, 4, "x", f"{ours:.3f} s, {numpy:.3f} s")
 
 
+def compare_with_triton() -> None:
+    if all(map(importlib.util.find_spec, ("torch", "triton"))):
+        print(flush=True)
+        subprocess.run([sys.executable, Path(__file__).parent / "triton_interpreter.py"], check=False)
+    else:
+        print("\nTriton is not installed, so its interpreter is left out.")
+
+
 MEASURES = {
     "phase1": phase1,
     "log": log,
     "phase2": phase2,
+    "steering": steering,
     "scaling": scaling,
+    "sweep": sweep_points,
     "huge": huge,
     "help": help_page,
 }
 
 if __name__ == "__main__":
     print_rows([row for name in sys.argv[1:] or MEASURES for row in MEASURES[name]()])
+    if not sys.argv[1:]:
+        compare_with_triton()

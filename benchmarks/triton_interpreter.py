@@ -17,7 +17,7 @@ import torch
 import tapein
 from tapein.reports.tables import format_table
 
-TARGET = 20
+TARGET = 30
 
 
 def jobs() -> dict[str, Callable[[], Any]]:

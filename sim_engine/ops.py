@@ -42,8 +42,17 @@ class OpSpec:
     typed: bool = False  # `function` takes the result's dtype
 
 
+def _divides_plainly(a: Array, b: Array) -> bool:
+    """Indices by one positive number, which NumPy divides many times faster than it takes remainders."""
+    return a.dtype.kind in "iu" and b.size == 1 and a.size > 64 and b.item() > 0 and a.min() >= 0
+
+
 def _truncating_divide(a: Array, b: Array) -> Array:
-    return np.floor_divide(a - np.fmod(a, b), b)
+    return np.floor_divide(a if _divides_plainly(a, b) else a - np.fmod(a, b), b)
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    return a - a // b * b if _divides_plainly(a, b) else np.fmod(a, b)
 
 
 def _high_product(a: Array, b: Array) -> Array:
@@ -226,7 +235,7 @@ OPS: dict[str, OpSpec] = {
         bit_xor=np.bitwise_xor, invert=np.invert, eq=np.equal, ne=np.not_equal, lt=np.less,
         le=np.less_equal, gt=np.greater, ge=np.greater_equal,
     ),
-    **_each(Cost.DIVIDE, False, div=np.true_divide, idiv=_truncating_divide, rem=np.fmod),
+    **_each(Cost.DIVIDE, False, div=np.true_divide, idiv=_truncating_divide, rem=_remainder),
     **_each(
         Cost.SPECIAL, False,
         exp=np.exp, exp2=np.exp2, expm1=np.expm1, log=np.log, log2=np.log2, log10=np.log10, log1p=np.log1p,
