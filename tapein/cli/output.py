@@ -15,7 +15,9 @@ from sim_engine.progress import listening
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
+    from ..reports.steps import ModelResult
     from ..runtime.result import BenchResult
+    from .views import Shown
 
 _QUIET_S = 1.0  # work that is over sooner shows no progress
 _LINE_EVERY_S = 5.0  # where a bar cannot be drawn
@@ -77,10 +79,10 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def finish(result: "BenchResult", as_json: bool) -> None:
+def finish(result: "BenchResult | ModelResult", as_json: bool, shown: "Shown | None" = None) -> None:
     """Print the result, and exit with its status."""
     if as_json:
-        print_json(result.to_dict())
+        print_json(result.to_dict() | (shown.document if shown else {}))
     else:
-        print(result)
+        print(result, *(shown.texts if shown else ()), sep="\n\n")
     raise typer.Exit(0 if result.ok else 1)

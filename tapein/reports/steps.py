@@ -10,6 +10,7 @@ from sim_engine.units import format_bytes, format_ns, plural
 from ..runtime.result import BenchResult
 from .tables import format_table
 from .verdict import NAMES, format_verdict
+from .views.viewable import Viewable
 
 __all__ = ["ModelResult", "StepResult", "format_bytes", "format_ns", "format_steps", "grouped", "plural"]
 
@@ -84,7 +85,7 @@ def format_steps(steps: Sequence[StepResult], title: str = "step", runs: int = 1
 
 
 @dataclass(repr=False)
-class ModelResult:
+class ModelResult(Viewable):
     result: BenchResult  # the run underneath
     steps: list[StepResult]
 

@@ -32,6 +32,7 @@ DEVICE_OPTIONS = (
     "sanitize",
     "threads",
     "keep_inputs",
+    "keep_launches",
     "fail_on",
     "waste",
     "debug_program",

@@ -59,7 +59,8 @@ class Device:
     precision plan, `rules` overrides rule tables, and `tune` makes `choose` search by simulated time.
     `fail_on` names kinds of warning that fail the run. `waste` adds the waste finder's findings.
     `debug_program` shows that program's values to `print` and `breakpoint()`, and `explain_error` ranks the
-    kernels' lines by their rounding error; both imply `verify_data`.
+    kernels' lines by their rounding error; both imply `verify_data`. `keep_launches` keeps the ops that
+    `forget_launches` would drop, for a profile, a trace or a report.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Device:
         seed: int = 0,
         threads: int | None = None,
         keep_inputs: bool = False,
+        keep_launches: bool = False,
         precision: PlanLike | None = None,
         rules: RulesLike | None = None,
         tune: bool = False,
@@ -98,6 +100,7 @@ class Device:
         )
         self.engine = Engine(ChipMachine(self.chip), threads)
         self.review = Review(self.engine, sanitize, fail_on, waste)
+        self.review.kept = [] if keep_launches else None
         self._explains_error = explain_error
         self._debugger: Debugger | None = None
         if debug_program is not None:

@@ -26,6 +26,7 @@ from sim_engine.verification import Check
 from sim_engine.waste.stakes import Waste
 
 from ..reports.rounding import ErrorAnalysis
+from ..reports.views.viewable import Viewable
 from .launch_results import LaunchResult, figures
 from .review import Review
 from .unused import find_unused_files
@@ -35,7 +36,7 @@ SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
-class BenchResult:
+class BenchResult(Viewable):
     engine: Engine
     launches: list[LaunchResult]
     checks: list[Check]  # one for each `dev.expect`, when data was verified

@@ -28,6 +28,7 @@ class Review:
         self.engine, self.fail_on = engine, known_kinds(fail_on, "--fail-on")
         self.sanitizer = Sanitizer(engine.op_log) if sanitize else None
         self.forgotten: dict[object, LaunchResult] = {}  # equal launches share an entry
+        self.kept: list[Launch] | None = None  # the forgotten launches themselves, if they are wanted
         self._spilled: list[Finding] = []
         # Naming a kind of waste in `fail_on` asks for that kind.
         self.asked_waste = frozenset(stakes.KINDS) if waste else self.fail_on.intersection(stakes.KINDS)
@@ -38,6 +39,8 @@ class Review:
     def forget_launches(self) -> list[LaunchResult]:
         """Analyse the log and empty it. Returns the figures of each launch that it held."""
         launches = self.engine.op_log.launches
+        if self.kept is not None:
+            self.kept += launches
         results = [LaunchResult(launch).forgotten() for launch in launches]
         for result in results:
             key = result.name, result.grid, repr(result.constants)

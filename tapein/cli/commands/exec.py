@@ -7,8 +7,10 @@ import typer
 
 from .. import options
 from ..output import print_json, working
+from ..views import NO_VIEWS, Shown, Views, with_views
 
 
+@with_views
 def exec_script(
     script: Annotated[
         str, typer.Argument(metavar="SCRIPT.py", help="A script that launches Triton kernels.")
@@ -23,7 +25,12 @@ def exec_script(
         bool, typer.Option("--timing-only", help="Compute no values: the kernels' outputs are placeholders.")
     ] = False,
     no_sanitize: options.NoSanitize = False,
+    fail_on: options.FailOn = None,
+    waste: options.Waste = False,
+    debug_program: options.DebugProgram = None,
+    explain_error: options.ExplainError = False,
     as_json: options.Json = False,
+    views: Views = NO_VIEWS,
 ) -> None:
     """Run a script that was written for a GPU, with its Triton kernels on a simulated chip."""
     from ...runtime.device import Device
@@ -35,12 +42,19 @@ def exec_script(
             overrides=options.parse_pairs(overrides, "--set"),
             timing_only=timing_only,
             sanitize=not no_sanitize,
+            fail_on=fail_on or (),
+            waste=waste,
+            debug_program=debug_program,
+            explain_error=explain_error,
+            keep_launches=views.need_launches or views.what_if,
         )
         run = run_script(script, arguments or [], device)
+        has_result = run.result.launches or not run.script_status
+        shown = views.show(run.result) if has_result else Shown()
     if as_json:
-        print_json(run.to_dict())
-    elif run.result.launches or not run.script_status:
-        print("", run.result, "", *run.notes, sep="\n")
+        print_json(run.to_dict() | shown.document)
+    elif has_result:
+        print(f"\n{run.result}", *shown.texts, "\n".join(run.notes), sep="\n\n")
     sys.stdout.flush()
     sys.stderr.write(run.failure)
     raise typer.Exit(run.exit_status)

@@ -1,11 +1,13 @@
 """`tapein model`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from .. import options
-from ..output import print_json, working
+from ..output import finish, working
+from ..views import NO_VIEWS, Views, with_views
 
 
 def _language(flag: str, metavar: str | None, text: str) -> Any:
@@ -16,6 +18,7 @@ def _graph(flag: str, metavar: str, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="ONNX files and PyTorch modules")
 
 
+@with_views
 def run_model(
     model: Annotated[
         str,
@@ -58,16 +61,18 @@ def run_model(
     no_sanitize: options.NoSanitize = False,
     fail_on: options.FailOn = None,
     as_json: options.Json = False,
+    views: Views = NO_VIEWS,
 ) -> None:
     """Time a whole model on a chip: a language model, an ONNX file or a PyTorch module."""
     from ...runtime import models
 
     with working(as_json):
-        found = models.model(
+        job = partial(
+            models.model,
             model,
-            chip,
-            verify_data,
-            options.parse_pairs(overrides, "--set"),
+            chip=chip,
+            verify_data=verify_data,
+            overrides=options.parse_pairs(overrides, "--set"),
             dtype=dtype,
             precision=precision,
             tp=tp,
@@ -85,12 +90,11 @@ def run_model(
             seed=seed,
             sanitize=not no_sanitize,
             fail_on=fail_on or (),
+            keep_launches=views.need_launches,
         )
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print(found)
-    raise typer.Exit(0 if found.ok else 1)
+        found = job()
+        shown = views.show(found, job)
+    finish(found, as_json, shown)
 
 
 COMMANDS = {"model": run_model}

@@ -1,6 +1,7 @@
 """`tapein run` and `tapein replay`."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,8 +11,10 @@ from sim_engine.progress import listening
 
 from .. import options
 from ..output import finish, working
+from ..views import NO_VIEWS, Views, with_views
 
 
+@with_views
 def run_bench(
     bench: Annotated[
         str, typer.Argument(metavar="BENCH|FILE.py[:NAME]", help="A name from 'tapein list', or your file.")
@@ -38,6 +41,7 @@ def run_bench(
         ),
     ] = None,
     as_json: options.Json = False,
+    views: Views = NO_VIEWS,
 ) -> None:
     """Time a bench on a chip, and say what bounds it."""
     from ...runtime.benches import find_bench
@@ -46,7 +50,8 @@ def run_bench(
         check_writable(save_log)
     # A progress bar would draw over the debugger's prompt.
     with working(as_json), nullcontext() if debug_program is None else listening(lambda *progress: None):
-        result = find_bench(bench).run_afresh(
+        job = partial(
+            find_bench(bench).run_afresh,
             options.parse_pairs(parameters, "-p"),
             chip=chip,
             verify_data=verify_data or save_log is not None,
@@ -61,12 +66,16 @@ def run_bench(
             rules=rules,
             tune=tune,
             keep_inputs=save_log is not None,
+            keep_launches=views.need_launches,
         )
+        result = job()
         if save_log is not None:
             result.engine.op_log.save(save_log)
-    finish(result, as_json)
+        shown = views.show(result, job)
+    finish(result, as_json, shown)
 
 
+@with_views
 def replay_log(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A log from 'tapein run --save-log'.")],
     no_sanitize: options.NoSanitize = False,
@@ -74,13 +83,15 @@ def replay_log(
     waste: options.Waste = False,
     explain_error: options.ExplainError = False,
     as_json: options.Json = False,
+    views: Views = NO_VIEWS,
 ) -> None:
     """Verify again, from a saved op log alone."""
     from ...runtime.result import replay
 
     with working(as_json):
         result = replay(file, not no_sanitize, fail_on or (), waste, explain_error)
-    finish(result, as_json)
+        shown = views.show(result)
+    finish(result, as_json, shown)
 
 
 COMMANDS = {"run": run_bench, "replay": replay_log}

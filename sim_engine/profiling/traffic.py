@@ -1,0 +1,33 @@
+"""Bytes on the move, over time."""
+
+import numpy as np
+
+from ..op_log import Launch
+from ..rounding import Array
+from .op_table import spread
+
+_CELLS_AT_ONCE = 1 << 20
+
+
+def bytes_in_time(launch: Launch, zero_ps: float, bin_ps: float, bins: int) -> Array:
+    """By chip in rising order, path and bin. The paths are HBM reads and writes, then DMA reads and writes.
+
+    The launch starts at `zero_ps`. A transfer's bytes are spread evenly from its issue to its end, and
+    count for the chip that issued it.
+    """
+    chips = np.sort(launch.kernel.chips)
+    totals = np.zeros((2, 2 * len(chips), bins))
+    for group, timing in zip(launch.kernel.groups, launch.timing.groups):
+        moving = [index for index, op in enumerate(group.ops) if op.access and not op.is_sync]
+        writes = np.array([group.ops[index].writes_memory for index in moving], np.int64)
+        chip = np.searchsorted(chips, timing.pe // launch.timing.pes_per_chip)
+        step = _CELLS_AT_ONCE // max(len(group.ops), 1) + 1
+        for first in range(0, len(group), step) if moving else ():
+            rows = slice(first, first + step)
+            start, end = (
+                (x[rows, moving].ravel() + zero_ps) / bin_ps for x in (timing.start_ps, timing.end_ps)
+            )
+            row = (2 * chip[rows, None] + writes).ravel()
+            for total, nbytes in zip(totals, (timing.hbm_bytes, timing.work)):
+                total += spread(row, start, end, nbytes[rows, moving].ravel(), total.shape)
+    return totals.reshape(2, len(chips), 2, bins).transpose(1, 0, 2, 3).reshape(len(chips), 4, bins)

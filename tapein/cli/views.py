@@ -1,0 +1,122 @@
+"""The flags that show why a run took its time. `run`, `replay`, `exec` and `model` share them."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sim_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from ..reports.steps import ModelResult
+    from ..reports.views.what_if import RunAgain
+    from ..runtime.result import BenchResult
+
+Job = Callable[..., Any]
+"""Runs a command's work. Keywords replace options of its device."""
+
+
+def _flag(name: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, metavar=metavar, help=text)
+
+
+@dataclass
+class Shown:
+    """What the views add to a command's output."""
+
+    document: dict[str, Any] = field(default_factory=dict)
+    texts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Views:
+    profile: Annotated[
+        bool, _flag("--profile", "Show time, bytes and waits by source line, and TCM by variable.")
+    ] = False
+    what_if: Annotated[
+        bool, _flag("--what-if", "Simulate again with each resource doubled, and rank the gains.")
+    ] = False
+    report: Annotated[
+        str | None, _flag("--report", "Write a report that opens in a browser.", "FILE.html")
+    ] = None
+    trace: Annotated[str | None, _flag("--trace", "Write a trace for Perfetto.", "FILE.json[.gz]")] = None
+    trace_pe: Annotated[str | None, _flag("--trace-pe", "Trace only these PEs.", "0-3,8")] = None
+    trace_time: Annotated[str | None, _flag("--trace-time", "Trace only this time.", "10us:20us")] = None
+
+    @property
+    def need_launches(self) -> bool:
+        """Apart from what-if, which can run the job again."""
+        return self.profile or self.report is not None or self.trace is not None
+
+    def check(self) -> None:
+        """Refuse what cannot work, before the long work."""
+        if self.trace is not None:
+            from ..reports.views.trace import check_trace_path
+            from ..reports.views.trace_filter import TraceFilter
+
+            check_trace_path(self.trace)
+            TraceFilter.parse(self.trace_pe, self.trace_time)
+        elif self.trace_pe is not None or self.trace_time is not None:
+            raise InputError("--trace-pe and --trace-time filter a trace. Give --trace FILE.json too.")
+        if self.report is not None:
+            from ..reports.views.report import check_report_path
+
+            check_report_path(self.report)
+
+    def show(self, result: "BenchResult | ModelResult", job: Job | None = None) -> Shown:
+        """Without a `job` to run again, what-if times the logged launches."""
+        shown = Shown()
+        if self.trace is not None:
+            trace = result.write_trace(self.trace, self.trace_pe, self.trace_time)
+            shown.document["trace"], shown.texts = asdict(trace), [str(trace)]
+        what_if = result.what_if(job and _run_again(job, result)) if self.what_if else None
+        if self.report is not None:
+            result.write_report(self.report, what_if)
+            shown.document["report"] = {"file": self.report}
+            shown.texts = ["\n".join([*shown.texts, f"wrote {self.report}"])]
+        tables = {"profile": result.profile() if self.profile else None, "what_if": what_if}
+        shown.document |= {key: view.to_dict() for key, view in tables.items() if view}
+        shown.texts[:0] = [str(view) for view in tables.values() if view]
+        return shown
+
+
+NO_VIEWS = Views()
+
+
+def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
+    """For time alone, unless that fails to give the run's own time: then the job's path depends on values."""
+    plain = {"overrides": None, "sanitize": False, "fail_on": (), "waste": False, "keep_launches": False}
+    plain |= {"debug_program": None, "explain_error": False, "keep_inputs": False}
+    needs_values: bool | None = None
+
+    def run(chip: Any) -> Any:
+        nonlocal needs_values
+        if needs_values is None:  # the first chip is the unchanged one
+            with contextlib.suppress(Exception):
+                timed = job(chip=chip, verify_data=False, **plain)
+                if timed.time_ns == result.time_ns:
+                    needs_values = False
+                    return timed
+            needs_values = True
+        return job(chip=chip, verify_data=needs_values, **plain)
+
+    return run
+
+
+def with_views(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the flags in the place of a command's last parameter, `views`, which gets them checked."""
+    flags = inspect.signature(Views).parameters
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        views = Views(**{name: given.pop(name) for name in flags})
+        views.check()
+        command(**given, views=views)
+
+    *own, _ = inspect.signature(command).parameters.values()
+    wrapper.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
+    return wrapper

@@ -1,0 +1,227 @@
+"""`--profile`: time, bytes and waits by source line, room by variable, and what limited prefetching."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sim_engine.op_log import Launch
+from sim_engine.profiling.critical_path import Stretch, critical_path
+from sim_engine.profiling.line_times import LineCost, LineCosts
+from sim_engine.profiling.op_table import distinct_launches
+from sim_engine.profiling.prefetch import Prefetch, prefetches, residency_limit
+from sim_engine.profiling.room import Variable, fullest_group, variables
+from sim_engine.progress import report_progress
+from sim_engine.units import PS_PER_NS, format_bytes, format_ns, format_shape, plural
+
+from ..tables import format_table
+from ..verdict import NAMES
+from .sources import Sources, clipped, place
+
+NO_LINE_TEXT = "(launch overhead, dispatch, PEs with no work)"
+_MOST_KERNELS, _MOST_LINES, _MOST_VARIABLES = 5, 15, 8
+_SOURCE_WIDTH = 56
+_PREFETCH = {
+    "num_stages": "the kernel's num_stages",
+    "pe.stages": "the chip's default, pe.stages; num_stages can raise it",
+    "tcm": "the TCM, which has no room for another stage; use smaller blocks",
+    "registers": "the registers, which have no room for another stage; use smaller blocks",
+    "address": "its address or mask, which waits for a value from line {}; load that sooner",
+    "store": "the store on line {}, which may write the same bytes",
+    "semaphore": "the wait or atomic on line {}, which it must follow",
+    "order": "the transfer on line {}, which is issued before it",
+    "nothing": "nothing: it waits for no buffer",
+}
+_RESIDENCY = {
+    "grid": "the grid, which has no more",
+    "cooperation": "its programs taking turns at atomics",
+    "tcm": "the TCM",
+    "registers": "the registers",
+}
+
+
+def describe_prefetch(load: Prefetch) -> str:
+    if load.limited_by == "order" and not load.other_line:
+        return "the long transfers that are issued before it"
+    return _PREFETCH[load.limited_by].format(load.other_line)
+
+
+def main_cause(times_ns: Mapping[str, float]) -> str:
+    return NAMES[max(times_ns, key=times_ns.__getitem__)] if any(times_ns.values()) else ""
+
+
+@dataclass
+class KernelProfile:
+    """All launches of one name. Room and prefetching are those of the launch that takes the most time."""
+
+    name: str
+    launches: int
+    time_ns: float
+    lines: list[LineCost]  # the most time first
+    variables: list[Variable]
+    prefetch: list[Prefetch]
+    tcm_bytes: int  # of one program
+    register_bytes: int
+    programs_per_pe: int
+    programs_limited_by: str
+    longest: Launch = field(repr=False)
+    path: list[Stretch] = field(repr=False)  # the critical path of `longest`
+
+    @property
+    def room(self) -> str:
+        taken = [f"{format_bytes(self.tcm_bytes)} of TCM"]
+        taken += [f"{format_bytes(self.register_bytes)} of registers"] * bool(self.register_bytes)
+        limit = _RESIDENCY.get(self.programs_limited_by, self.programs_limited_by)
+        return f"A program takes {' and '.join(taken)}. A PE runs {self.programs_per_pe} at once, limited by {limit}."
+
+    def variable_table(self, most: int) -> tuple[list[str], list[list[object]]]:
+        rows: list[list[object]] = [
+            [
+                clipped(x.name, 40),
+                x.line,
+                f"{x.dtype} {format_shape(x.shape)}",
+                x.buffers,
+                format_bytes(x.nbytes),
+                "TCM" if x.space == "tcm" else x.space,
+            ]
+            for x in self.variables[:most]
+        ]
+        return ["variable", "line", "block", "buffers", "room", "in"], rows
+
+    def prefetch_table(self, most: int) -> tuple[list[str], list[list[object]]]:
+        waits_ns = {(x.file, x.line): x.wait_ns for x in self.lines}
+        loads = sorted(self.prefetch, key=lambda x: -waits_ns[x.file, x.line])[:most]
+        rows: list[list[object]] = [
+            [clipped(x.name, 40), x.line, x.stages, describe_prefetch(x)] for x in loads
+        ]
+        return ["load in a loop", "line", "stages", "prefetching is limited by"], rows
+
+
+@dataclass(repr=False)
+class Profile:
+    """A line's time is its part of the critical path, so the lines add up to the run's time."""
+
+    kernels: list[KernelProfile]  # the most time first
+    sources: Sources = field(default_factory=Sources)
+
+    @property
+    def time_ns(self) -> float:
+        return sum(kernel.time_ns for kernel in self.kernels)
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = (
+            "name",
+            "launches",
+            "time_ns",
+            "tcm_bytes",
+            "register_bytes",
+            "programs_per_pe",
+            "programs_limited_by",
+        )
+        return {
+            "kernels": [
+                {key: getattr(kernel, key) for key in plain}
+                | {
+                    "lines": [self._line_dict(line) for line in kernel.lines],
+                    "variables": [asdict(x) | {"shape": list(x.shape)} for x in kernel.variables],
+                    "prefetch": [asdict(x) | {"message": describe_prefetch(x)} for x in kernel.prefetch],
+                }
+                for kernel in self.kernels
+            ]
+        }
+
+    def _line_dict(self, line: LineCost) -> dict[str, Any]:
+        return vars(line) | {
+            "source": self.sources.text(line.file, line.line).strip(),
+            "time_ns": line.time_ns,
+            "wait_ns": line.wait_ns,
+            "path_ns": dict(line.path_ns),
+            "waits_ns": dict(line.waits_ns),
+        }
+
+    def __str__(self) -> str:
+        parts = [self._format_kernel(kernel) for kernel in self.kernels[:_MOST_KERNELS]]
+        if rest := self.kernels[_MOST_KERNELS:]:
+            time = format_ns(sum(kernel.time_ns for kernel in rest))
+            parts.append(f"and {plural(len(rest), 'more kernel')}, with {time} in all; --json lists them")
+        return "\n\n".join(parts) or "profile: nothing took any time"
+
+    def __repr__(self) -> str:
+        return f"Profile({plural(len(self.kernels), 'kernel')}, time_ns={self.time_ns})"
+
+    def _format_kernel(self, kernel: KernelProfile) -> str:
+        shown = sorted(kernel.lines, key=lambda x: -max(x.time_ns, x.wait_ns, x.busy_ns))[:_MOST_LINES]
+        rows = [
+            [
+                place(x.file, x.line) if x.line else "",
+                *line_cells(x, kernel.time_ns),
+                clipped(
+                    self.sources.text(x.file, x.line).strip() or ", ".join(x.ops) or NO_LINE_TEXT,
+                    _SOURCE_WIDTH,
+                ),
+            ]
+            for x in sorted(shown, key=lambda x: (not x.line, x.file, x.line))
+        ]
+        title = (
+            f"profile of {kernel.name}: {format_ns(kernel.time_ns)} in {plural(kernel.launches, 'launch')}"
+        )
+        more = len(kernel.lines) - len(shown)
+        rest = f"\nand {plural(more, 'cheaper line')}; --json lists them" * (more > 0)
+        parts = [f"{title}\n{format_table(['line', *LINE_COLUMNS, 'source'], rows)}{rest}", kernel.room]
+        if kernel.variables:
+            parts[-1] += "\n" + format_table(*kernel.variable_table(_MOST_VARIABLES))
+        if kernel.prefetch:
+            parts.append(format_table(*kernel.prefetch_table(_MOST_VARIABLES)))
+        else:
+            parts.append(
+                "No load is in a loop, so only the other programs on its PE can hide a program's waits."
+            )
+        return "\n\n".join(parts)
+
+
+LINE_COLUMNS = ("time", "share", "busy", "waits", "mostly for", "moved")
+
+
+def line_cells(line: LineCost, total_ns: float) -> list[str]:
+    moved = line.read_bytes + line.write_bytes
+    return [
+        format_ns(line.time_ns) if line.time_ns else "",
+        f"{line.time_ns / total_ns:.1%}" if line.time_ns else "",
+        format_ns(line.busy_ns) if line.busy_ns else "",
+        format_ns(line.wait_ns) if line.wait_ns else "",
+        main_cause(line.waits_ns),
+        format_bytes(moved) if moved else "",
+    ]
+
+
+def make_profile(launches: Sequence[Launch], chip: Mapping[str, Any]) -> Profile:
+    by_name = defaultdict(list)
+    distinct = distinct_launches(launches)
+    costs: dict[str, LineCosts] = defaultdict(LineCosts)
+    for done, (launch, count) in enumerate(distinct):
+        report_progress("profiling", done, len(distinct))
+        by_name[launch.kernel.name].append((launch, count))
+        costs[launch.kernel.name].add(launch, count, critical_path(launch))
+    kernels = [_kernel_profile(name, alike, costs[name], chip["pe"]) for name, alike in by_name.items()]
+    return Profile(sorted(kernels, key=lambda kernel: -kernel.time_ns))
+
+
+def _kernel_profile(
+    name: str, alike: list[tuple[Launch, int]], costs: LineCosts, pe: Mapping[str, Any]
+) -> KernelProfile:
+    times_ps = [launch.timing.duration_ps * count for launch, count in alike]
+    longest = alike[times_ps.index(max(times_ps))][0]
+    placement = fullest_group(longest)[1].placement
+    return KernelProfile(
+        name,
+        sum(count for _, count in alike),
+        sum(times_ps) / PS_PER_NS,
+        sorted(costs.values(), key=lambda x: (-x.time_ns, x.file, x.line)),
+        variables(longest),
+        prefetches(longest, pe),
+        longest.timing.tcm_slot_bytes,
+        placement.register_bytes + placement.spilled_bytes,
+        *residency_limit(longest, pe),
+        longest,
+        critical_path(longest),
+    )

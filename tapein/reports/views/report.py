@@ -1,0 +1,271 @@
+"""`--report`: one HTML file that works offline. Every part of it is bounded, so the whole stays under 10 MB."""
+
+import importlib.util
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hw_models.chip import Chip
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath, check_writable
+from sim_engine.op_log import Launch
+from sim_engine.profiling.op_table import distinct_launches
+from sim_engine.statistics import combine
+from sim_engine.units import format_ns, plural
+
+from ..page import Html, join, note, page, section, table, tag, write_page
+from ..verdict import NAMES
+from . import charts, heat_maps
+from .charts import chart, embedded
+from .listing import listing
+from .profile import NO_LINE_TEXT, Profile, main_cause
+from .sources import clipped, place
+from .timeline import Timeline
+from .what_if import WhatIf
+
+if TYPE_CHECKING:
+    from ...runtime.result import BenchResult
+
+MOST_BYTES = 9_800_000
+_MOST_KERNELS = 8
+_MOST_ROWS = 60
+_MOST_TEXT = 40_000
+_HERE = Path(__file__).parent
+
+
+def check_report_path(path: StrPath) -> None:
+    check_writable(path)
+    if not os.fspath(path).lower().endswith((".html", ".htm")):
+        raise InputError(f"cannot write a report to {path}: its name must end with .html.")
+    if importlib.util.find_spec("plotly") is None:
+        raise InputError("a report needs plotly. Install it with: pip install 'tapein[report]'.")
+
+
+def write_report(
+    path: StrPath,
+    result: "BenchResult",
+    launches: Sequence[Launch],
+    profile: Profile,
+    verdict: str,
+    what_if: WhatIf | None,
+) -> None:
+    """`verdict` is the text that the run prints."""
+    check_report_path(path)
+    from plotly.offline import get_plotlyjs
+
+    headline, _, rest = clipped(verdict, _MOST_TEXT).partition("\n")
+    timed = [x for x in launches if x.time_ns]
+    timeline = Timeline(timed) if timed else None
+    sections = _Performance(result, timed, profile).sections() if timed else {}
+    if what_if and what_if.changes:
+        sections["What if"] = [table(*what_if.table()), note(what_if.method)]
+    sections |= {"Findings": _findings(result), "Verification": _verification(result)}
+    overview = embedded(timeline.overview(), "overview") if timeline else ""
+    programs = (get_plotlyjs(), (_HERE / "report.js").read_text("utf-8")) if timed else ()
+    scripts = join(tag("script", Html(text)) for text in programs)
+
+    def document(ops: Html | str = "") -> Html:
+        parts = [section(title, *content) for title, content in sections.items()]
+        links = tag(
+            "nav", *(tag("a", title, href="#" + title.lower().replace(" ", "-")) for title in sections)
+        )
+        top = tag("h1", clipped(headline, 300)), *_verdict(rest), links
+        return page(
+            clipped(headline, 300),
+            *top,
+            *parts,
+            overview,
+            ops,
+            scripts,
+            style=(_HERE / "report.css").read_text("utf-8"),
+        )
+
+    if timeline is None:
+        return write_page(path, document())
+    ops, count = timeline.single_ops(MOST_BYTES - len(document().encode(errors="replace")))
+    sections["Timeline"] = _timeline(timeline, count)
+    write_page(path, document(embedded(ops, "ops")))
+
+
+def _verdict(text: str) -> Iterator[Html]:
+    """The rows under the headline, and folded away the tables that follow them."""
+    rows, _, tables = ("\n" + text).partition("\n\n")
+    pairs = re.findall(r"\n  (\S+) +(.*(?:\n {3,}.*)*)", rows)
+    lines = (tag("tr", tag("td", name), tag("td", re.sub(r"\n +", "\n", value))) for name, value in pairs)
+    yield tag("table", *lines, class_="verdict")
+    if tables:
+        yield tag("details", tag("summary", "The rest of the run's output"), tag("pre", tables))
+
+
+def _timeline(timeline: Timeline, count: int) -> list[object]:
+    notes = ["Drag to zoom until single ops appear, and double-click to go back. The curves cover all PEs."]
+    if len(timeline.pes) < len(timeline.used):
+        notes.append(f"The rows show {len(timeline.pes)} of the {len(timeline.used):,} PEs that had work.")
+    if count < timeline.op_count:
+        notes.append(
+            f"The page holds {count:,} of their {timeline.op_count:,} ops, from the longest launches; --trace has more."
+        )
+    if any(launch.repeat > 1 for launch in timeline.launches):
+        notes.append("A launch that stands for many is drawn once, so the axis is shorter than the run.")
+    return [note(" ".join(notes)), tag("div", class_="timeline", data_complete=count == timeline.op_count)]
+
+
+class _Performance:
+    def __init__(self, result: "BenchResult", launches: list[Launch], profile: Profile) -> None:
+        self.result, self.profile, self.kernels = result, profile, profile.kernels[:_MOST_KERNELS]
+        self.chip, self.counted = Chip.model_validate(result.about["chip"]), distinct_launches(launches)
+
+    def sections(self) -> dict[str, list[object]]:
+        return {
+            "Roofline": self._roofline(),
+            "Timeline": [],  # it gets the room that the others leave
+            "Waits by cause": self._waits(),
+            "Source": self._source(),
+            "Critical path": self._critical_path(),
+            "NoC": self._noc(),
+            "HBM channels": [chart(heat_maps.hbm_channels(self.counted, self.chip))],
+            "TCM use": self._tcm(),
+        }
+
+    def _roofline(self) -> list[object]:
+        figure = charts.roofline(self.result.launches, [launch for launch, _ in self.counted], self.chip)
+        share = f"The run reaches {self.result.statistics.roofline_share:.0%} of its roofline."
+        if figure is None:
+            return [
+                note(
+                    f"{share} No kernel both computes and reaches the HBM, so none has a place on the chart."
+                )
+            ]
+        return [
+            note(f"{share} A point is a kernel on one chip; a kernel without dots counts its vector ops."),
+            chart(figure),
+        ]
+
+    def _waits(self) -> list[object]:
+        whole = self.result.statistics
+        units = [unit for unit in ("matrix", "vector") if whole.busy_ns[unit]] or ["vector"]
+        rows = {NAMES[unit]: charts.unit_waits(whole, unit) for unit in units}
+        for kernel in self.kernels if len(self.kernels) > 1 else ():
+            figures = combine(x.statistics for x in self.result.launches if x.name == kernel.name)
+            unit = "matrix" if figures.counts["flops"] else "vector"
+            rows[f"{kernel.name} ({unit})"] = charts.unit_waits(figures, unit)
+        text = "What the compute units did, as a mean over the PEs. Busy time and waits add up to the whole time."
+        return [note(text), chart(charts.stacked_shares(rows, "% of the time"))]
+
+    def _source(self) -> list[object]:
+        parts: list[object] = [
+            note(
+                "A line's time is its part of the critical path. 'busy' is its work on the compute units, and "
+                "'waits' is how long the main unit stood idle for it, both as means over the PEs."
+            )
+        ]
+        for position, kernel in enumerate(self.kernels):
+            title = f"{clipped(kernel.name, 100)}: {format_ns(kernel.time_ns)} in {plural(kernel.launches, 'launch')}"
+            loads = table(*kernel.prefetch_table(_MOST_ROWS // 4)) if kernel.prefetch else ""
+            content = tag("summary", tag("b", title)), listing(kernel, self.profile.sources), loads
+            parts.append(tag("details", *content, open=None if position else ""))
+        more = len(self.profile.kernels) - len(self.kernels)
+        return parts + [note(f"--profile --json has {plural(more, 'more kernel')}.")] * (more > 0)
+
+    def _critical_path(self) -> list[object]:
+        by_cause: dict[str, float] = defaultdict(float)
+        lines = [(kernel, line) for kernel in self.profile.kernels for line in kernel.lines if line.time_ns]
+        for cause, time_ns in (pair for _, line in lines for pair in line.path_ns.items()):
+            by_cause[cause] += time_ns
+        rows = [
+            [
+                format_ns(line.time_ns),
+                f"{line.time_ns / self.profile.time_ns:.1%}",
+                main_cause(line.path_ns),
+                clipped(kernel.name, 40),
+                clipped(place(line.file, line.line), 60) if line.line else "",
+                tag(
+                    "code",
+                    clipped(
+                        self.profile.sources.text(line.file, line.line).strip()
+                        or ", ".join(line.ops)
+                        or NO_LINE_TEXT,
+                        70,
+                    ),
+                ),
+            ]
+            for kernel, line in sorted(lines, key=lambda pair: -pair[1].time_ns)[:10]
+        ]
+        return [
+            note(
+                "The chain of ops in which each held up the next. A transfer counts whole, with its time in queues."
+            ),
+            chart(charts.stacked_shares({"whole run": by_cause}, "% of the path")),
+            table(["time", "share", "mostly", "kernel", "line", "source"], rows),
+            self._about_longest(),
+            chart(charts.path_in_time(self.kernels[0].path)),
+        ]
+
+    def _about_longest(self) -> Html:
+        return tag("h3", f"In the costliest launch of {clipped(self.kernels[0].name, 100)}")
+
+    def _noc(self) -> list[object]:
+        on_chip, between = heat_maps.noc_links(self.counted), heat_maps.chip_links(self.counted)
+        text = "The share of the run for which each link was busy: on a grid in its busier direction, and on the busiest chip."
+        parts: list[object] = (
+            [note(text), chart(on_chip)] if on_chip else [note("The chip has one router, and no links.")]
+        )
+        return parts + ([tag("h3", "Links between chips"), chart(between)] if between else [])
+
+    def _tcm(self) -> list[object]:
+        parts: list[object] = [
+            self._about_longest(),
+            chart(charts.tcm_in_time(self.kernels[0].longest, self.chip)),
+        ]
+        for position, kernel in enumerate(self.kernels):
+            title = tag("summary", tag("b", clipped(kernel.name, 100) + ". "), kernel.room)
+            parts.append(
+                tag("details", title, table(*kernel.variable_table(12)), open=None if position else "")
+            )
+        return parts
+
+
+def _findings(result: "BenchResult") -> list[object]:
+    found = [*result.findings, *result.waived]
+    rows = [
+        [
+            "waived"
+            if x.waived
+            else tag("span", x.severity, class_="bad" if x.severity == "error" else None),
+            x.kind,
+            clipped(place(x.file, x.line), 100) if x.file else "",
+            clipped(
+                x.message + f" ({x.count:,} times)" * (x.count > 1) + f" Reason: {x.waived}" * bool(x.waived),
+                1000,
+            ),
+        ]
+        for x in found[:_MOST_ROWS]
+    ]
+    if not rows:
+        return [tag("p", "None." if result.review.sanitizer else "None, but the sanitizer was off.")]
+    return [table(["severity", "kind", "line", "message"], rows), *_more(len(found))]
+
+
+def _verification(result: "BenchResult") -> list[object]:
+    if result.verified is None:
+        advice = (
+            "A script checks its own results."
+            if result.about.get("script")
+            else "It takes --verify-data and a golden."
+        )
+        return [tag("p", f"Nothing was compared. {advice}")]
+    checks = sorted(result.checks, key=lambda check: check.passed)
+    failed = sum(not check.passed for check in checks)
+    outcome = f"FAILED for {failed:,} of" if failed else "Passed for"
+    return [
+        tag("p", f"{outcome} {plural(len(checks), 'tensor')}.", class_="bad" if failed else "good"),
+        tag("pre", "\n".join(clipped(str(check), 1000) for check in checks[:_MOST_ROWS])),
+        *_more(len(checks)),
+    ]
+
+
+def _more(count: int) -> list[Html]:
+    return [note(f"And {count - _MOST_ROWS:,} more; --json lists them all.")] * (count > _MOST_ROWS)

@@ -1,0 +1,133 @@
+"""The data of the report's timeline: shares of busy time in bins, and single ops for when the reader zooms in.
+
+Each launch in the log appears once, whatever number of launches it stands for.
+"""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sim_engine.op_log import Launch
+from sim_engine.profiling.op_table import OpTable, free_before, lanes, op_tables, spread, templates, used_pes
+from sim_engine.profiling.traffic import bytes_in_time
+from sim_engine.progress import report_progress
+from sim_engine.rounding import Array
+from sim_engine.timing import Unit
+from sim_engine.units import PS_PER_NS
+
+from .charts import COLORS, label, time_unit
+from .sources import place
+from .trace_events import op_name
+
+MOST_PES = 12
+_BINS = 1200
+_MOST_LAUNCHES = 2000
+_MOST_OPS, _MOST_KINDS = 120_000, 2000
+_COLUMNS = {"start": "<f8", "length": "<f4", "row": "u1", "lane": "u1", "kind": "<u2", "program": "<u4"}
+_BYTES_AN_OP = sum(np.dtype(dtype).itemsize for dtype in _COLUMNS.values()) * 4 / 3  # in base 64
+
+
+def _packed(values: Array, dtype: str) -> str:
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+
+class Timeline:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+        self.zeros_ps = np.cumsum([0.0, *(x.timing.duration_ps for x in launches)])
+        self.bin_ps = self.zeros_ps[-1] / _BINS
+        self.unit, self.unit_ps = time_unit(self.zeros_ps[-1] / PS_PER_NS)
+        distinct = {id(x.timing): x for x in launches}.values()
+        self.used = np.unique(np.concatenate([used_pes(launch) for launch in distinct]))
+        self.pes = self.used[np.unique(np.linspace(0, len(self.used) - 1, MOST_PES).round().astype(int))]
+        self.row_of_pe = np.full(self.used[-1] + 1, -1)
+        self.row_of_pe[self.pes] = np.arange(len(self.pes))
+        self.busy = np.zeros((len(self.pes) * len(Unit), _BINS))
+        self.means = np.zeros((3, _BINS))  # over all PEs: the matrix units, the vector units and the HBM
+        self.kinds: dict[str, int] = {}
+        self.ops: list[list[Array]] = []
+        self.op_count = self.kept = 0
+        # The launches that count most get their single ops first.
+        order = sorted(range(len(launches)), key=lambda i: -launches[i].time_ns)
+        for done, index in enumerate(order):
+            report_progress("drawing the timeline", done, len(order))
+            self._add(launches[index], float(self.zeros_ps[index]))
+
+    def _add(self, launch: Launch, zero_ps: float) -> None:
+        timing = launch.timing
+        first = min(int(zero_ps / self.bin_ps), _BINS - 1)
+        window = slice(first, min(int((zero_ps + timing.duration_ps) / self.bin_ps) + 1, _BINS))
+        bins, offset_ps = window.stop - first, zero_ps - first * self.bin_ps
+        moved = bytes_in_time(launch, offset_ps, self.bin_ps, bins)[:, :2].sum(axis=(0, 1))
+        self.means[2, window] += moved / (self.bin_ps / PS_PER_NS * timing.hbm_bytes_per_ns)
+        shown = []
+        for table in op_tables(launch):
+            # Transfers overlap, so each counts only from when the earlier ones have ended.
+            start_ps = np.maximum(table.start_ps, free_before(table.track, table.end_ps))
+            start, end = (
+                (x + offset_ps) / self.bin_ps for x in (start_ps, np.maximum(table.end_ps, start_ps))
+            )
+            by_unit = spread(table.unit.astype(np.int64), start, end, end - start, (len(Unit), bins))
+            self.means[:2, window] += by_unit[:2] / timing.pe_count
+            rows = np.flatnonzero(self.row_of_pe[table.pe] >= 0)
+            row = self.row_of_pe[table.pe[rows]] * len(Unit) + table.unit[rows]
+            self.busy[:, window] += spread(
+                row, start[rows], end[rows], (end - start)[rows], (len(self.busy), bins)
+            )
+            self.op_count += len(rows)
+            if self.kept < _MOST_OPS:
+                shown.append(table.select(rows))
+        if shown:
+            self._keep(launch, shown, zero_ps)
+
+    def _keep(self, launch: Launch, tables: list[OpTable], zero_ps: float) -> None:
+        """As many of the launch's first ops as there is room for."""
+        starts_ps, room = np.concatenate([table.start_ps for table in tables]), _MOST_OPS - self.kept
+        cut_ps = np.partition(starts_ps, room)[room] if len(starts_ps) > room else np.inf
+        kinds = np.array(
+            [self._kind(f"{op_name(op)}, {place(op.site.file, op.site.line)}") for op in templates(launch)]
+        )
+        for whole in tables:
+            table = whole.select(np.flatnonzero(whole.start_ps < cut_ps))
+            lane, moving = np.zeros(len(table)), table.unit == Unit.DMA
+            lane[moving] = lanes(table.pe[moving], table.start_ps[moving], table.end_ps[moving]) % 256
+            times = (table.start_ps + zero_ps) / self.unit_ps, (table.end_ps - table.start_ps) / self.unit_ps
+            row = self.row_of_pe[table.pe] * len(Unit) + table.unit
+            self.ops.append([*times, row, lane, kinds[table.template], table.program])
+        self.kept += min(len(starts_ps), room)
+
+    def _kind(self, text: str) -> int:
+        known = text in self.kinds or len(self.kinds) < _MOST_KINDS
+        return self.kinds.setdefault(text if known else "op", len(self.kinds))
+
+    def _strip(self) -> dict[str, Any]:
+        """Of too many launches, those that hold the middle of a bin, each stretched to the next one."""
+        chosen = np.arange(len(self.launches))
+        if len(chosen) > _MOST_LAUNCHES:
+            chosen = np.unique(np.searchsorted(self.zeros_ps, (np.arange(_BINS) + 0.5) * self.bin_ps) - 1)
+        edges = np.concatenate([[0.0], self.zeros_ps[chosen[1:]], self.zeros_ps[-1:]]) / self.unit_ps
+        launches = [self.launches[index] for index in chosen.tolist()]
+        names = [label(x.kernel.name, 40) + f" x{x.repeat:,}" * (x.repeat > 1) for x in launches]
+        return {"start": edges[:-1].tolist(), "length": np.diff(edges).tolist(), "names": names}
+
+    def overview(self) -> dict[str, Any]:
+        names = map(self.launches[0].timing.pe_name, self.pes.tolist())
+        return {
+            "unit": self.unit,
+            "bin": self.bin_ps / self.unit_ps,
+            "bins": _BINS,
+            "rows": [f"{pe} {unit}" for pe in names for unit in ("matrix", "vector", "DMA")],
+            "colors": [COLORS[name] for name in ("matrix", "vector", "dma", "hbm")],
+            "busy": _packed(np.ceil(100 * self.busy - 1e-3).clip(0, 100), "u1"),
+            "means": (100 * self.means).round(1).tolist(),
+            "launches": self._strip(),
+            "kinds": [label(text, 70) for text in self.kinds],
+        }
+
+    def single_ops(self, most_bytes: int) -> tuple[dict[str, str], int]:
+        """The packed columns, and how many ops they hold."""
+        columns = [np.concatenate(x) for x in zip(*self.ops)] or [np.zeros(0)] * len(_COLUMNS)
+        count = max(min(len(columns[0]), int(most_bytes / _BYTES_AN_OP)), 0)
+        return {name: _packed(x[:count], dtype) for (name, dtype), x in zip(_COLUMNS.items(), columns)}, count

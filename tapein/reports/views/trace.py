@@ -1,0 +1,245 @@
+"""`--trace`: a file for Perfetto, with a process for each PE and a track for each of its units."""
+
+import contextlib
+import gzip
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath, check_writable, write_atomically
+from sim_engine.op_log import Launch
+from sim_engine.profiling.critical_path import critical_path
+from sim_engine.profiling.op_table import OpTable, lanes, op_tables, templates, used_pes
+from sim_engine.profiling.room import tcm_in_use
+from sim_engine.profiling.traffic import bytes_in_time
+from sim_engine.progress import report_progress
+from sim_engine.rounding import Array
+from sim_engine.tensors import pe_name
+from sim_engine.timing import Unit
+from sim_engine.units import PS_PER_NS, format_ns, format_shape, plural
+
+from . import trace_events as events
+from .sources import place
+from .trace_filter import TraceFilter
+
+FORMAT_VERSION = 1
+MOST_SLICES = 2_000_000  # Perfetto needs about 1 GB of a browser's memory for each million
+_MOST_SAMPLES = 256  # of a counter, in one launch
+# Process and thread numbers, which are also their order on the screen.
+_RUN, _FIRST_CHIP, _FIRST_PE = 1, 2, 100
+_LAUNCHES, _PATH = 1, 2
+_FIRST_SLOT, _FIRST_UNIT = 1, 100
+
+
+@dataclass
+class TraceFile:
+    file: str
+    slices: int = 0  # of ops
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [
+            f"wrote {self.file} with {plural(self.slices, 'op')}; open it at ui.perfetto.dev",
+            *self.notes,
+        ]
+        return "\n  ".join(lines)
+
+
+def check_trace_path(path: StrPath) -> None:
+    check_writable(path)
+    if not os.fspath(path).lower().endswith((".json", ".json.gz")):
+        raise InputError(f"cannot write a trace to {path}: its name must end with .json or .json.gz.")
+
+
+def write_trace(
+    path: StrPath, launches: Sequence[Launch], about: Mapping[str, Any], wanted: TraceFilter
+) -> TraceFile:
+    check_trace_path(path)
+    written = TraceFile(os.fspath(path))
+    maker = _TraceMaker([x for x in launches if x.repeat], about, wanted, written)
+    with write_atomically(path) as raw, contextlib.ExitStack() as stack:
+        file: Any = raw
+        if written.file.lower().endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 3, raw, mtime=0))
+        file.write(b'{"traceEvents":[\n' + ",\n".join(events.naming("process", "run", _RUN)).encode())
+        for batch in maker.batches():
+            file.write(",\n".join(["", *batch]).encode())
+        other = {"format": "tapein-trace", "version": FORMAT_VERSION, "bench": about.get("bench") or ""}
+        other |= {"chip": about["chip"]["name"], "notes": " ".join(written.notes)}
+        file.write(f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(other)}}}\n'.encode())
+    return written
+
+
+class _TraceMaker:
+    def __init__(
+        self, launches: list[Launch], about: Mapping[str, Any], wanted: TraceFilter, written: TraceFile
+    ) -> None:
+        self.written, self.per_chip = written, about["chip"]["pe"]["count"]
+        self.start_ps, self.end_ps = wanted.start_ns * PS_PER_NS, wanted.end_ns * PS_PER_NS
+        self.launches = [x for x in launches if x.start_ps < self.end_ps and _end_ps(x) > self.start_ps]
+        if launches and not self.launches:
+            raise InputError(
+                f"--trace-time begins after the run, which ends at {format_ns(_end_ps(launches[-1]) / PS_PER_NS)}."
+            )
+        self.pes = self._choose_pes(wanted) if launches else np.array([], int)
+        self.op_slices = events.OpSlices()
+        self.tracks: dict[tuple[int, int], str] = {}
+        self.chips: set[int] = set()
+
+    def _choose_pes(self, wanted: TraceFilter) -> Array:
+        used = np.unique(np.concatenate([used_pes(launch) for launch in self.launches]))
+        pes = used[[wanted.wants(*divmod(pe, self.per_chip)) for pe in used.tolist()]]
+        if not len(pes):
+            first, last = (pe_name(*divmod(int(pe), self.per_chip)) for pe in used[[0, -1]])
+            raise InputError(f"--trace-pe names no PE that had work. Choose from {first} to {last}.")
+        expected = sum(x.kernel.op_count * self._share_drawn(x) for x in self.launches)
+        if wanted.pes is None and expected > MOST_SLICES and len(pes) > 1:
+            pes = pes[: max(int(len(pes) * MOST_SLICES / expected), 1)]
+            self.written.notes.append(
+                f"It shows {len(pes):,} of {len(used):,} PEs, to keep within {MOST_SLICES:,} ops. "
+                "Choose others with --trace-pe, or a shorter time with --trace-time."
+            )
+        return pes
+
+    def _drawn(self, launch: Launch) -> range:
+        """The repeats that meet a chosen window. Without a window, the first stands for them all."""
+        duration_ps = launch.timing.duration_ps or 1.0
+        first = max(int((self.start_ps - launch.start_ps) // duration_ps), 0)
+        if self.end_ps == math.inf:
+            return range(first, first + 1)
+        return range(first, min(math.ceil((self.end_ps - launch.start_ps) / duration_ps), launch.repeat))
+
+    def _share_drawn(self, launch: Launch) -> float:
+        inside_ps = min(self.end_ps, _end_ps(launch)) - max(self.start_ps, launch.start_ps)
+        return min(inside_ps / (launch.timing.duration_ps or 1.0), len(self._drawn(launch)))
+
+    def batches(self) -> Iterator[list[str]]:
+        for done, launch in enumerate(self.launches):
+            report_progress("writing the trace", done, len(self.launches))
+            yield from self._launch(launch)
+        if any(self._drawn(x).stop < x.repeat for x in self.launches) and self.end_ps == math.inf:
+            self.written.notes.append("A launch that stands for many shows the ops of the first alone.")
+        for chip in sorted(self.chips):
+            yield events.naming("process", f"chip{chip}", _FIRST_CHIP + chip)
+        for pe in self.pes.tolist():
+            yield events.naming("process", pe_name(*divmod(pe, self.per_chip)), _FIRST_PE + pe)
+        for (pid, tid), name in self.tracks.items():
+            yield events.naming("thread", name, pid, tid)
+
+    def _launch(self, launch: Launch) -> Iterator[list[str]]:
+        kernel, duration_ps = launch.kernel, launch.timing.duration_ps
+        args = {"grid": format_shape(kernel.grid), "repeat": launch.repeat}
+        args |= {"constants": " ".join(f"{key}={value}" for key, value in kernel.constants.items())}
+        self.tracks[_RUN, _LAUNCHES] = "launches"
+        yield [
+            events.one_slice(kernel.name, "launch", _RUN, _LAUNCHES, launch.start_ps, _end_ps(launch), args)
+        ]
+        for repeat in self._drawn(launch):
+            if self.written.slices >= MOST_SLICES:
+                return self._say_cut()
+            zero_ps = launch.start_ps + repeat * duration_ps
+            if launch.repeat > 1:
+                name = f"{repeat + 1:,} of {launch.repeat:,}"
+                yield [events.one_slice(name, "launch", _RUN, _LAUNCHES, zero_ps, zero_ps + duration_ps, {})]
+            yield self._critical_path(launch, zero_ps)
+            yield self._programs(launch, zero_ps)
+            yield from self._ops_and_counters(launch, zero_ps)
+
+    def _say_cut(self) -> None:
+        note = f"It stops at {MOST_SLICES:,} ops. Choose fewer with --trace-pe or --trace-time."
+        self.written.notes += [note] * (note not in self.written.notes)
+
+    def _meets(self, start_ps: Any, end_ps: Any) -> Any:
+        return (start_ps < self.end_ps) & ((end_ps > self.start_ps) | (start_ps >= self.start_ps))
+
+    def _critical_path(self, launch: Launch, zero_ps: float) -> list[str]:
+        ops, found = templates(launch), []
+        self.tracks[_RUN, _PATH] = "critical path"
+        path = [x for x in critical_path(launch) if self._meets(zero_ps + x.start_ps, zero_ps + x.end_ps)]
+        for start_ps, end_ps, cause, template, pe, _ in path[: MOST_SLICES // 10]:
+            name, args = "launch overhead" if pe < 0 else "dispatch", {"cause": cause}
+            if template >= 0:
+                site, name = ops[template].site, events.op_name(ops[template])
+                args |= {"at": place(site.file, site.line), "pe": launch.timing.pe_name(pe)}
+            found.append(
+                events.one_slice(name, "path", _RUN, _PATH, zero_ps + start_ps, zero_ps + end_ps, args)
+            )
+        return found
+
+    def _programs(self, launch: Launch, zero_ps: float) -> list[str]:
+        found: list[str] = []
+        kernel = launch.kernel
+        for group, timing in zip(kernel.groups, launch.timing.groups):
+            begin_ps = timing.begin_ps + zero_ps
+            end_ps = np.maximum(timing.end_ps.max(axis=1, initial=0) + zero_ps, begin_ps)
+            rows = np.flatnonzero(np.isin(timing.pe, self.pes) & self._meets(begin_ps, end_ps))[
+                : MOST_SLICES // 2
+            ]
+            ids = np.unravel_index(group.programs[rows] % math.prod(kernel.grid), kernel.grid, order="F")
+            columns = (x[rows].tolist() for x in (group.programs, timing.pe, timing.slot, begin_ps, end_ps))
+            for program, pe, slot, begin, end, *indices in zip(*columns, *(x.tolist() for x in ids)):
+                track = _FIRST_PE + pe, _FIRST_SLOT + slot
+                self.tracks[track] = f"program slot {slot}"
+                args = {"program": program, "program_id": ",".join(map(str, indices))}
+                found.append(events.one_slice(kernel.name, "program", *track, begin, end, args))
+        return found
+
+    def _ops_and_counters(self, launch: Launch, zero_ps: float) -> Iterator[list[str]]:
+        duration_ps, heads = launch.timing.duration_ps, self.op_slices.heads(launch)
+        ops_per_pe = launch.kernel.op_count // launch.timing.pe_count
+        bins = max(min(_MOST_SAMPLES, ops_per_pe * 2, int(duration_ps / PS_PER_NS / 2)), 1)
+        for table in op_tables(launch, self.pes):
+            rows = np.flatnonzero(self._meets(table.start_ps + zero_ps, table.end_ps + zero_ps))
+            if len(rows) > (room := MOST_SLICES - self.written.slices):
+                rows = np.sort(rows[np.argsort(table.start_ps[rows], kind="stable")[:room]])
+                self._say_cut()
+            self.written.slices += len(rows)
+            if len(rows):
+                yield from self._ops(table.select(rows), heads, zero_ps)
+        edges_ps = zero_ps + np.arange(bins + 1) * (duration_ps / bins)
+        shown = np.flatnonzero(self._meets(edges_ps, edges_ps + duration_ps / bins))
+        pes = np.intersect1d(self.pes, used_pes(launch))
+        for pe, peaks in zip(pes.tolist(), tcm_in_use(launch, pes, bins)):
+            yield events.counter(
+                "TCM in use", "bytes", _FIRST_PE + pe, edges_ps[shown], np.append(peaks, 0).astype(int)[shown]
+            )
+        for (chip, name), moved in _traffic(launch, bins).items():
+            self.chips.add(chip)
+            rates = np.append(moved * (bins * PS_PER_NS / (duration_ps or 1.0)), 0).round(1)
+            yield events.counter(name, "GB/s", _FIRST_CHIP + chip, edges_ps[shown], rates[shown])
+
+    def _ops(self, table: OpTable, heads: list[str], zero_ps: float) -> Iterator[list[str]]:
+        start_ns, end_ns = events.whole_ns(table.start_ps + zero_ps), events.whole_ns(table.end_ps + zero_ps)
+        pid, tid, moving = (
+            table.pe + _FIRST_PE,
+            table.unit.astype(np.int64) + _FIRST_UNIT,
+            table.unit == Unit.DMA,
+        )
+        # Transfers overlap, and the slices of one track may not.
+        tid[moving] += lanes(table.pe[moving], start_ns[moving], end_ns[moving])
+        width = int(tid.max()) + 1
+        for key in np.unique(pid.astype(np.int64) * width + tid).tolist():
+            unit = key % width - _FIRST_UNIT
+            self.tracks[divmod(key, width)] = (
+                ("matrix unit", "vector unit")[unit] if unit < Unit.DMA else f"DMA {unit - Unit.DMA}"
+            )
+        yield from events.op_slices(table, heads, pid, tid, start_ns, end_ns)
+
+
+def _end_ps(launch: Launch) -> float:
+    return launch.start_ps + launch.timing.duration_ps * launch.repeat
+
+
+def _traffic(launch: Launch, bins: int) -> dict[tuple[int, str], Array]:
+    moved = bytes_in_time(launch, 0.0, launch.timing.duration_ps / bins or 1.0, bins)
+    return {
+        (chip, name): row
+        for chip, rows in zip(sorted(launch.kernel.chips), moved)
+        for name, row in zip(("HBM read", "HBM write", "DMA read", "DMA write"), rows)
+    }

@@ -1,0 +1,104 @@
+"""Events in Chrome's trace format, as text. They are made from columns, and never pass through dicts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sim_engine.op_log import Launch
+from sim_engine.profiling.op_table import OpTable, templates
+from sim_engine.program import Op
+from sim_engine.rounding import Array
+from sim_engine.timing import Unit
+from sim_engine.units import PS_PER_NS, format_shape
+from sim_engine.waits import CAUSES
+
+from .sources import Sources, clipped
+
+_NS_PER_US = 1000
+_MOST_TEXT = 160
+_EVENTS_AT_ONCE = 1 << 14
+
+
+def whole_ns(time_ps: Array | float) -> Array:
+    """Perfetto rounds `ts` and `dur` apart, which makes neighbours overlap unless both ends are whole already."""
+    return np.asarray(np.rint(np.divide(time_ps, PS_PER_NS)))
+
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def naming(kind: str, name: str, pid: int, tid: int = 0) -> list[str]:
+    """`kind` is "process" or "thread". They are listed in order of their numbers."""
+    order = {"sort_index": tid if kind == "thread" else pid}
+    return [
+        _encode({"ph": "M", "name": f"{kind}_{what}", "pid": pid, "tid": tid, "args": args})
+        for what, args in (("name", {"name": name}), ("sort_index", order))
+    ]
+
+
+def one_slice(
+    name: str, category: str, pid: int, tid: int, start_ps: float, end_ps: float, args: dict[str, Any]
+) -> str:
+    start, end = round(start_ps / PS_PER_NS), round(end_ps / PS_PER_NS)
+    times = {"ts": start / _NS_PER_US, "dur": (end - start) / _NS_PER_US}
+    return _encode({"ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, **times, "args": args})
+
+
+def counter(name: str, key: str, pid: int, times_ps: Array, values: Array) -> list[str]:
+    """An event for each change."""
+    changes = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    head = f'{{"ph":"C","name":"{name}","pid":{pid},"tid":0,"ts":'
+    times_us = (whole_ns(times_ps[changes]) / _NS_PER_US).tolist()
+    return [
+        f'{head}{ts},"args":{{"{key}":{value}}}}}' for ts, value in zip(times_us, values[changes].tolist())
+    ]
+
+
+def op_name(op: Op) -> str:
+    subject = op.access.tensor.name if op.access else op.label
+    return clipped(f"{op.name} {subject}".strip(), _MOST_TEXT)
+
+
+class OpSlices:
+    """The text that all slices of one op share is made once."""
+
+    def __init__(self) -> None:
+        self.sources = Sources()
+        self._known: dict[tuple[Any, ...], str] = {}
+
+    def heads(self, launch: Launch) -> list[str]:
+        heads = []
+        for op in templates(launch):
+            shape = op.access.shape if op.access else op.shape
+            key = op_name(op), op.site.file, op.site.line, shape, op.dtype.name, op.access is None
+            heads.append(self._known.get(key) or self._known.setdefault(key, self._head(*key)))
+        return heads
+
+    def _head(
+        self, name: str, file: str, line: int, shape: tuple[int, ...], dtype: str, computes: bool
+    ) -> str:
+        category = "dma" if not computes else "matrix" if name.split()[0] == "dot" else "vector"
+        source = clipped(self.sources.text(file, line).strip(), _MOST_TEXT)
+        args = {"file": file, "line": line, "source": source, "block": f"{dtype} {format_shape(shape)}"}
+        return _encode({"ph": "X", "name": name, "cat": category, "args": args}).removesuffix("}}")
+
+
+def op_slices(
+    table: OpTable, heads: Sequence[str], pid: Array, tid: Array, start_ns: Array, end_ns: Array
+) -> Iterator[list[str]]:
+    details = table.unit == Unit.DMA, table.template, table.program, table.work, table.hbm_bytes, table.cause
+    places = pid, tid, start_ns / _NS_PER_US, (end_ns - start_ns) / _NS_PER_US
+    for first in range(0, len(table), _EVENTS_AT_ONCE):
+        columns = (column[first : first + _EVENTS_AT_ONCE].tolist() for column in (*details, *places))
+        yield [
+            f'{heads[op]},"program":{program},'
+            + (
+                f'"bytes":{work},"hbm_bytes":{fetched},"limited_by":"{CAUSES[cause]}"'
+                if is_transfer
+                else f'"cycles":{work},"waited_for":"{CAUSES[cause]}"'
+            )
+            + f'}},"pid":{process},"tid":{thread},"ts":{ts},"dur":{dur}}}'
+            for is_transfer, op, program, work, fetched, cause, process, thread, ts, dur in zip(*columns)
+        ]

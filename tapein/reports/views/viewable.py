@@ -1,0 +1,78 @@
+"""The views, as methods of a result. Each imports its code when it is first asked for."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hw_models.chip import Chip
+from sim_engine.errors import InputError
+from sim_engine.files import StrPath
+from sim_engine.op_log import Launch
+
+from .trace_filter import PeChoice, TimeChoice, TraceFilter
+
+if TYPE_CHECKING:
+    from ...runtime.result import BenchResult
+    from .profile import Profile
+    from .trace import TraceFile
+    from .what_if import RunAgain, WhatIf
+
+
+class Viewable:
+    """For a `BenchResult`, or for anything that holds one as `result` and prints its own verdict."""
+
+    @property
+    def _run(self) -> "BenchResult":
+        found: Any = getattr(self, "result", self)
+        return found
+
+    def _launches(self) -> list[Launch]:
+        """As they were when the result was made: the device may have gone on since."""
+        run = self._run
+        if run.review.kept is None and not all(x.launch for x in run.launches):
+            raise InputError(
+                "a view needs the ops that dev.forget_launches has dropped. "
+                "Give keep_launches=True to tapein.run, tapein.model or the Device."
+            )
+        kept = (run.review.kept or [])[: run.about.get("forgotten_launches", 0)]
+        return [*kept, *(x.launch for x in run.launches if x.launch)]
+
+    @cached_property
+    def _profile(self) -> "Profile":
+        from .profile import make_profile
+
+        return make_profile(self._launches(), self._run.about["chip"])
+
+    def profile(self) -> "Profile":
+        """Time, bytes and waits by source line, room by variable, and what limited prefetching."""
+        return self._profile
+
+    def write_trace(
+        self, path: StrPath, pes: PeChoice | None = None, time: TimeChoice | None = None
+    ) -> "TraceFile":
+        """For Perfetto. `pes` is numbers or text such as "0-3,8"; `time` is two nanoseconds or "10us:20us"."""
+        from .trace import write_trace
+
+        return write_trace(path, self._launches(), self._run.about, TraceFilter.parse(pes, time))
+
+    def write_report(self, path: StrPath, what_if: "WhatIf | None" = None) -> None:
+        """One HTML file that works offline. It needs the extra `report`."""
+        from .report import check_report_path, write_report
+
+        check_report_path(path)
+        write_report(path, self._run, self._launches(), self.profile(), str(self), what_if)
+
+    def what_if(self, run_again: "RunAgain | None" = None) -> "WhatIf":
+        """Double each resource in turn, and rank the gains.
+
+        The logged launches are timed again as they are. To let tiles be chosen again, give a function that
+        runs the job on a chip, such as `lambda chip: tapein.run("gemm", chip)`.
+        """
+        from .what_if import explore, retime
+
+        launches = [] if run_again else self._launches()
+
+        def time_on(chip: Chip) -> float:
+            return float(run_again(chip).time_ns) if run_again else retime(launches, chip)
+
+        several_chips = any(x.system_chips > 1 for x in self._run.launches)
+        return explore(Chip.model_validate(self._run.about["chip"]), time_on, several_chips, bool(run_again))

@@ -1,0 +1,125 @@
+"""`--what-if`: the same work on chips with one resource doubled, ranked by the gain."""
+
+import contextlib
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hw_models.chip import Chip
+from hw_models.chip_file import load_chip
+from hw_models.machine import ChipMachine
+from sim_engine.errors import TapeinError
+from sim_engine.op_log import Launch
+from sim_engine.progress import listening, report_progress
+from sim_engine.units import PS_PER_NS, format_ns
+
+from ..tables import format_table
+
+RunAgain = Callable[[Chip], Any]
+"""Runs the whole job on a chip, and returns something with a `time_ns`."""
+
+_DOUBLED = {
+    "PEs": ("pe.count",),
+    "matrix unit": ("matrix.count",),
+    "vector unit": ("vector.lanes", "vector.special_lanes"),
+    "TCM": ("pe.tcm_kib",),
+    "registers": ("pe.register_kib",),
+    "DMA": ("dma.bytes_per_cycle",),
+    "NoC": ("noc.link_bytes_per_cycle",),
+    "cache size": ("cache.size_mib",),
+    "cache bandwidth": ("cache.bandwidth_gb_s",),
+    "HBM bandwidth": ("hbm.bandwidth_gb_s",),
+    "chip links": ("system.link_gb_s",),
+    "clock": ("clock_ghz",),
+}
+# Twice the speed of something that is given as a time.
+_HALVED = {
+    "HBM latency": ("hbm.latency_ns",),
+    "link latency": ("system.link_latency_ns",),
+    "launch overhead": ("launch_overhead_ns",),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    resource: str
+    overrides: dict[str, float]  # as `--set` takes them
+    time_ns: float | None = None
+    speedup: float | None = None
+    error: str = ""  # why the changed chip gave no time
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    baseline_ns: float
+    tiles_chosen_again: bool
+    changes: list[Change]  # the largest gain first
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def method(self) -> str:
+        if self.tiles_chosen_again:
+            return (
+                "The job ran again on each chip, so tiles and grids that it does not fix were chosen again."
+            )
+        return "The same launches were timed on each chip: tiles and grids were not chosen again."
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        rows = [
+            [
+                x.resource,
+                "" if x.speedup is None else f"{x.speedup:.2f}x",
+                "" if x.time_ns is None else format_ns(x.time_ns),
+                " ".join(f"--set {key}={value:.12g}" for key, value in x.overrides.items())
+                + f": {x.error}" * bool(x.error),
+            ]
+            for x in self.changes
+        ]
+        return ["twice as good", "speedup", "time", "setting"], rows
+
+    def __str__(self) -> str:
+        if not self.changes:
+            return "what if: nothing took any time"
+        return f"what if, against {format_ns(self.baseline_ns)}\n{format_table(*self.table())}\n{self.method}"
+
+
+def retime(launches: Sequence[Launch], chip: Chip) -> float:
+    """The nanoseconds of logged launches on another chip. Those that shared a timing share one again."""
+    machine, durations_ps = ChipMachine(chip), {}
+    for launch in launches:
+        if id(launch.timing) not in durations_ps:
+            durations_ps[id(launch.timing)] = machine.time_launch(launch.kernel).duration_ps
+    return sum(durations_ps[id(launch.timing)] * launch.repeat for launch in launches) / PS_PER_NS
+
+
+def _settings(chip: Chip, several_chips: bool) -> dict[str, dict[str, float]]:
+    """For the resources that the chip has."""
+    absent = ("cache.",) * (not chip.cache.size_mib) + ("system.",) * (not several_chips)
+    found = {name: {key: chip.value_of(key) * 2 for key in keys} for name, keys in _DOUBLED.items()}
+    found |= {name: {key: chip.value_of(key) / 2 for key in keys} for name, keys in _HALVED.items()}
+    return {
+        name: overrides
+        for name, overrides in found.items()
+        if all(value and not key.startswith(absent) for key, value in overrides.items())
+    }
+
+
+def explore(chip: Chip, time_on: Callable[[Chip], float], several_chips: bool, chooses_tiles: bool) -> WhatIf:
+    """The unchanged chip is timed in the same way as the others, so that only the change tells them apart."""
+
+    def quietly(changed: Chip) -> float:
+        with listening(lambda *progress: None), contextlib.redirect_stdout(io.StringIO()):
+            return time_on(changed)
+
+    baseline_ns, settings, changes = quietly(chip), _settings(chip, several_chips), []
+    for done, (name, overrides) in enumerate(settings.items() if baseline_ns else (), 1):
+        report_progress("what if", done, len(settings) + 1)
+        try:
+            time_ns = quietly(load_chip(chip, overrides))
+            changes.append(Change(name, overrides, time_ns, baseline_ns / (time_ns or baseline_ns)))
+        except TapeinError as error:
+            changes.append(Change(name, overrides, error=str(error).partition("\n")[0]))
+    return WhatIf(baseline_ns, chooses_tiles, sorted(changes, key=lambda x: -(x.speedup or 0)))
