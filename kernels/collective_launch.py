@@ -9,11 +9,11 @@ from tapein.estimates import available_chip
 
 from .collective_kernels import SLOTS, pull_kernel, push_kernel, ring_kernel
 
-_LEAST_BLOCK_BYTES = 4096  # below this, a block is all latency and more programs gain nothing
+_LEAST_BLOCK_BYTES = 16384  # below this, a block is all latency and more programs gain nothing
 _MOST_BLOCK_BYTES = 1 << 20
 _MOST_LOADS_IN_FLIGHT = 16
 # GPU libraries leave most PEs to other work, and take more only as the buffer grows: here, as its root.
-_FEW_PES, _BYTES_OF_ONE_PE = 4, 128 << 10
+_FEW_PAIRS, _BYTES_OF_ONE_PAIR = 2, 512 << 10
 
 
 class Exchange(NamedTuple):
@@ -84,7 +84,8 @@ def launch_ring(job: Exchange, few_pes: bool) -> None:
         _rings_to_fill_links(chip, _blocks(job.chunk, most)[0] * job.itemsize),
     )
     if few_pes:
-        rings = min(rings, max(_FEW_PES, math.isqrt(job.size * job.itemsize // _BYTES_OF_ONE_PE)))
+        pairs = math.ceil(math.sqrt(job.size * job.itemsize / _BYTES_OF_ONE_PAIR))
+        rings = min(rings, 2 * max(_FEW_PAIRS, pairs))
     on = tapein.sharded(tapein.tcm(pe, index) for index in job.chips for pe in range(rings))
 
     def launch(block: int) -> None:

@@ -6,6 +6,10 @@ from matrix_cases import plant_fault
 
 import tapein
 from hw_models.chip_file import preset_names
+from tapein.accuracy.predict import predictor
+from tapein.accuracy.scores import score
+from tapein.accuracy.selection import select_cases
+from tapein.accuracy.table import read_tables
 from tapein.rules import check_intent
 from tapein_kernels.collectives import (
     RULES,
@@ -170,3 +174,12 @@ def test_misuse_gets_a_clear_error(action, message):
     dev = tapein.Device()
     with pytest.raises(tapein.InputError, match=message):
         action(dev, dev.zeros((2, 4), on=across_chips(2)))
+
+
+@pytest.mark.parametrize("chip", ["a100", "h100"])
+def test_allreduce_stays_near_the_measured_times(chip):
+    """Only the rows that are quick to simulate. `tapein validate allreduce` runs them all."""
+    cases = select_cases(read_tables(["allreduce"]).rows, chip, max_us=150)
+    with predictor() as predict:
+        found = score(predict(cases))
+    assert found.rows > 20 and found.mean_pct < 12

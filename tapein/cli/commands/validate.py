@@ -18,7 +18,7 @@ Tables = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[TABLE|FILE.csv]...",
-        help="Shipped tables (gemm, attention, hbm2) or your own. By default, all the shipped ones.",
+        help="Shipped tables (gemm, attention, allreduce, hbm2) or your own. By default, all the shipped ones.",
     ),
 ]
 RowsChip = Annotated[
