@@ -28,14 +28,13 @@ def rewritten_code(function: Callable[..., Any]) -> CodeType | None:
     try:
         lines = inspect.getblock(source[first_line - 1 :])
         indented = lines[0][0].isspace()
-        tree = ast.parse("if 1:\n" * indented + "".join(lines))
+        tree = ast.parse("\n" * (first_line - 1 - indented) + "if 1:\n" * indented + "".join(lines))
     except (SyntaxError, tokenize.TokenError):
         return None
     statements = tree.body[0].body if indented else tree.body  # type: ignore[attr-defined]
     definition = statements[0] if statements else None
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
         return None
-    ast.increment_lineno(definition, first_line - 1 - indented)
     definition.decorator_list, definition.returns = [], None
     parameters = [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
     for parameter in parameters:
@@ -44,15 +43,19 @@ def rewritten_code(function: Callable[..., Any]) -> CodeType | None:
     definition.body = _Rewriter(code.co_filename, {parameter.arg for parameter in parameters}).block(
         definition.body
     )
-    module = compile(ast.fix_missing_locations(ast.Module([definition], [])), code.co_filename, "exec")
+    module = compile(ast.Module([definition], []), code.co_filename, "exec")
     return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
 
 
 def _call(name: str, at: ast.AST, *args: Any) -> ast.expr:
     """A call of `constructs.name`, placed at `at`. Arguments that are not syntax are constants."""
-    function = ast.Attribute(ast.Name(KERNEL_MARK, ast.Load()), name, ast.Load())
-    call = ast.Call(function, [arg if isinstance(arg, ast.expr) else ast.Constant(arg) for arg in args], [])
-    return _at_start_of(call, at)
+    return _method_call(_at_start_of(ast.Name(KERNEL_MARK, ast.Load()), at), name, at, *args)
+
+
+def _method_call(owner: ast.expr, name: str, at: ast.AST, *args: Any) -> ast.expr:
+    function = _at_start_of(ast.Attribute(owner, name, ast.Load()), at)
+    given = [arg if isinstance(arg, ast.expr) else _at_start_of(ast.Constant(arg), at) for arg in args]
+    return _at_start_of(ast.Call(function, given, []), at)
 
 
 def _at_start_of(node: Any, at: Any) -> Any:
@@ -63,8 +66,16 @@ def _at_start_of(node: Any, at: Any) -> Any:
 
 
 def _stored_names(nodes: Sequence[ast.AST]) -> set[str]:
-    found = (child for node in nodes for child in ast.walk(node))
-    return {name.id for name in found if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)}
+    """The variables that statements assign, or that targets name. It does not look inside values."""
+    names, stack = set(), list(nodes)
+    while stack:
+        node = stack.pop()
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        stack += [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For) else []
+        for field in ("targets", "elts", "body", "orelse"):
+            stack += getattr(node, field, ())
+    return names
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -86,6 +97,11 @@ class _Rewriter(ast.NodeTransformer):
             self.defined |= assigned
         self.defined = outer
         return result
+
+    def visit_Name(self, node: ast.expr) -> ast.expr:
+        return node  # leaves are most of the tree, and the generic visit is slow
+
+    visit_Constant = visit_Name
 
     def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
         if isinstance(target, ast.Name):
@@ -119,7 +135,8 @@ class _Rewriter(ast.NodeTransformer):
     def _held(self, value: ast.expr) -> tuple[ast.expr, ast.expr]:
         """`value` stored in a new variable, and that variable, so that it is computed once."""
         name = f"{KERNEL_MARK}{next(self.temporaries)}"
-        return ast.NamedExpr(ast.Name(name, ast.Store()), value), ast.Name(name, ast.Load())
+        stored, loaded = (_at_start_of(ast.Name(name, use), value) for use in (ast.Store(), ast.Load()))
+        return _at_start_of(ast.NamedExpr(stored, value), value), loaded
 
     def _joined(self, values: list[ast.expr], is_or: bool, at: ast.AST) -> ast.expr:
         result = values[0]
@@ -200,6 +217,5 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         start, watch = self._held(_call("While", node, self._loop_body(node, False)))
-        test = ast.Call(ast.Attribute(watch, "test", ast.Load()), [self.visit(node.test)], [])
-        node.test = _at_start_of(test, node)
+        node.test = _method_call(watch, "test", node, self.visit(node.test))
         return [_at_start_of(ast.Expr(start), node), node]
