@@ -58,4 +58,6 @@ def run_file(
     for name, value in graph.outputs.items():
         if comparison:
             comparison.expect(name, value, tensors.of(value))
-    return GraphResult(dev.result(), list(layers_of(graph, ran)), comparison and comparison.first_difference)
+    result = dev.result()
+    difference = comparison.first_difference(result.verified) if comparison else None
+    return GraphResult(result, list(layers_of(graph, ran)), difference)

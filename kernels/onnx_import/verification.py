@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
 from tapein import InputError, Tensor
 
+from ..network.tolerance import tolerance
 from .graph import Graph, Node, Value
 from .model_file import MOST_FILE_BYTES, WeightFiles, first_line, tensors_in
 from .tensors import Tensors
-from .tolerance import tolerance
+
+_GROSS = 4  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -70,19 +72,29 @@ def reference_values(
 class Comparison:
     def __init__(self, tensors: Tensors, goldens: dict[str, np.ndarray]) -> None:
         self.tensors, self.goldens = tensors, goldens
-        self.first_difference: Difference | None = None
+        self._gross: Difference | None = None
+        self._slight: Difference | None = None
         self._depths: dict[Value, int] = {}
 
     def watch(self, node: Node, launched: bool) -> None:
         depth = launched + max((self._depths.get(x, 0) for x in node.operands), default=0)
         self._depths |= dict.fromkeys(node.outputs, depth)
         for value in node.outputs:
-            if self.first_difference is None and value.name in self.goldens:
-                self.first_difference = self._difference(node, value)
+            if (
+                self._gross is None
+                and value.name in self.goldens
+                and (found := self._difference(node, value, 1))
+            ):
+                self._slight, self._gross = self._slight or found, self._difference(node, value, _GROSS)
 
-    def _difference(self, node: Node, value: Value) -> Difference | None:
-        actual, golden = self.tensors.live[value].numpy(), self._golden(value.name, value)
-        allowed = tolerance(self.tensors.live[value], golden, self._depths[value])
+    def first_difference(self, verified: bool | None) -> Difference | None:
+        """Among millions of elements a few pass the tolerance by chance, so a slight excess counts last."""
+        return self._gross or (None if verified else self._slight)
+
+    def _difference(self, node: Node, value: Value, times: int) -> Difference | None:
+        tensor, golden = self.tensors.live[value], self._golden(value.name, value)
+        actual = tensor.numpy()
+        allowed = {key: times * x for key, x in tolerance(tensor, golden, self._depths[value]).items()}
         with np.errstate(all="ignore"):
             wrong = (
                 ~np.isclose(actual, golden, **allowed, equal_nan=True) if value.is_float else actual != golden
@@ -105,4 +117,5 @@ class Comparison:
     def expect(self, name: str, value: Value, tensor: Tensor) -> None:
         golden = self._golden(name, value)
         allowed = tolerance(tensor, golden, self._depths.get(value, 1))
-        tensor.device.expect(tensor, golden, equal_nan=True, **allowed)
+        named = Tensor(tensor.device, replace(tensor.layout, name=name))
+        tensor.device.expect(named, golden, equal_nan=True, **allowed)

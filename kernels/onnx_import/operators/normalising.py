@@ -2,12 +2,16 @@
 
 import math
 
+import numpy as np
+
 from tapein import InputError, Tensor
 
 from ... import norms
 from ...formulas import Term, literal, run_chain
+from ...reductions import reduce_axes
 from ...softmax import softmax as softmax_along
 from .elementwise import apply
+from .indexing import on_axis
 from .registry import Call, operator
 
 
@@ -22,6 +26,31 @@ def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
     if call.opset >= 13:
         return softmax_along(x, -1 if axis is None else axis, name=call.name)
     return softmax_along(_rows(call, x, 1 if axis is None else axis), name=call.name).reshape(call.shape)
+
+
+@operator("LogSoftmax")
+def log_softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+    """The largest entry's 1 stays out of the sum, so that a probability near 1 keeps its digits."""
+    if call.opset < 13:
+        x, axis = _rows(call, x, 1 if axis is None else axis), -1
+    axis, step = (-1 if axis is None else axis) % x.ndim, call.step("softmax", x)
+    row_shape, math_ = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), step.math
+    peak, place, rest = (call.empty(dtype, shape=row_shape) for dtype in (math_, "i32", math_))
+    weights, out = (call.empty(dtype, x, x.shape) for dtype in (math_, step.output))
+    lanes = call.table(on_axis(np.arange(x.shape[axis], dtype=np.int32), axis, x.ndim))
+    reduce_axes(peak, x, [axis], "max", (math_, math_))
+    reduce_axes(place, x, [axis], "argmax", (math_, math_))
+    others = [
+        Term("Sub", (0, 1), math_),
+        Term("Exp", (4,), math_),
+        Term("Equal", (2, 3), "bool"),
+        literal(0, math_),
+    ]
+    run_chain(weights, [x, peak, place, lanes], [*others, Term("Where", (6, 7, 5), math_)], math_)
+    reduce_axes(rest, weights, [axis], "sum", (math_, step.accumulator))
+    logs = [Term("Sub", (0, 1), math_), Term("Log1p", (2,), math_), Term("Sub", (3, 4), math_)]
+    run_chain(out, [x, peak, rest], logs, math_)
+    return out.reshape(call.shape)
 
 
 @operator("LayerNormalization", "RMSNormalization")

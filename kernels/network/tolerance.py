@@ -7,9 +7,9 @@ import numpy as np
 
 from tapein import Tensor, as_dtype
 
-_F32_ERROR = 2.0**-18  # of one layer's sums, which the two sides add up in different orders
+_F32_ERROR = 2.0**-17  # of one layer's sums, which the two sides add up in different orders
 _TF32_ERROR = 2.0**-9  # it truncates
-_GROWTH = 3
+_GROWTH = 1.5
 _MASKED = 1e4  # larger values are masks, and say nothing of the size of the others
 
 
@@ -23,4 +23,6 @@ def tolerance(tensor: Tensor, golden: np.ndarray, depth: int) -> dict[str, Any]:
     share = _GROWTH * epsilon * math.sqrt(max(depth, 1))
     sizes = np.abs(golden, dtype=np.float32).ravel()
     sizes = sizes[sizes < _MASKED] if sizes.size and not sizes.max() < _MASKED else sizes
-    return {"rtol": share, "atol": share * math.sqrt(sizes @ sizes / max(sizes.size, 1))}
+    typical = math.sqrt(sizes @ sizes / max(sizes.size, 1))
+    # Some channels are far larger than the typical one, and so are their errors.
+    return {"rtol": share, "atol": share * math.sqrt(typical * float(sizes.max(initial=0)))}

@@ -1,0 +1,41 @@
+"""Each operator against the onnx package's own test cases."""
+
+import pytest
+
+pytest.importorskip("onnx")
+
+from onnx_node_cases import cases_by_operator, outcome
+
+from tapein_kernels.onnx_import.operators import OPERATORS
+
+# Those that the standard defines by others. Attention and the losses are left to the full count: they are slow.
+DEFINED = (
+    *("CastLike", "Celu", "Constant", "Dropout", "Identity", "MeanVarianceNormalization", "Mish", "ReduceL1"),
+    *("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare", "RotaryEmbedding", "Selu", "Shape"),
+    *("Shrink", "Size", "Softsign", "ThresholdedRelu"),
+)
+MAY_REFUSE = {
+    "AveragePool": "over 3 axes",
+    "BatchNormalization": "3 outputs",
+    "Cast": "which no chip holds",
+    "CastLike": "which no chip holds",
+    "Conv": "over 3 axes",
+    "ConvTranspose": "over 3 axes|output_shape=",
+    "Dropout": "Dropout x1",
+    "Einsum": "equation=",
+    "Gemm": "transA",
+    "Identity": "not tensors",
+    "MaxPool": "over 3 axes|2 outputs",
+    "Pad": "Expected:int64",
+    "Resize": "antialias=|tf_crop_and_resize|keep_aspect_ratio_policy=",
+}
+
+
+@pytest.mark.parametrize("operator", sorted({*(x for x in OPERATORS if x[0].isupper()), *DEFINED}))
+def test_every_case_passes_or_is_refused_for_a_known_reason(operator):
+    if operator not in cases_by_operator():
+        pytest.skip("this release of onnx has no case for it")
+    outcomes = [outcome(case) for case in cases_by_operator()[operator]]
+    reasons = MAY_REFUSE[operator].split("|") if operator in MAY_REFUSE else []
+    assert "passed" in outcomes
+    assert [x for x in outcomes if x != "passed" and not any(reason in x for reason in reasons)] == []

@@ -1,0 +1,59 @@
+"""`tapein model FILE.py:NAME`, on small versions of the networks that the benchmark runs in full."""
+
+import pytest
+
+pytest.importorskip("onnxruntime")
+pytest.importorskip("torch")
+
+from onnx_graphs import kernels, verified
+
+import tapein
+
+
+def source(folder, returned):
+    path = folder / "net.py"
+    path.write_text(
+        f"import torch\nfrom torch import nn\nfrom onnx_networks import *\n\ndef net():\n    return {returned}\n"
+    )
+    return f"{path}:net"
+
+
+def test_a_resnet_is_convolutions_and_little_else(tmp_path):
+    result = verified(source(tmp_path, "resnet((1, 1), True, base=8, side=32, classes=10)"), "edge")
+    assert {step.operator for step in result.steps if step.kernels} == {
+        "Conv",
+        "MaxPool",
+        "GlobalAveragePool",
+        "Gemm",
+    }
+
+
+def test_a_mobilenet_fuses_its_relu6_in_f16(tmp_path):
+    result = verified(source(tmp_path, "mobilenet_v2(((1, 16, 1, 1), (6, 24, 2, 2)), 64, 32)"), dtype="f16")
+    assert "chain" not in kernels(result) and kernels(result).count("depthwise") == 3
+
+
+def test_a_vision_transformer_has_its_attention_recognised(tmp_path):
+    found = kernels(verified(source(tmp_path, "vit_b16(32, 2, 2, 32, 8)")))
+    assert (found.count("attention"), found.count("norm"), found.count("chain")) == (2, 5, 1)
+
+
+def test_a_bert_takes_its_inputs_by_keyword(tmp_path):
+    pytest.importorskip("transformers")
+    config = "vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64"
+    inputs = "dict(attention_mask=(torch.arange(12) < 9).long().expand(2, 12), input_ids=torch.randint(50, (2, 12)))"
+    module = f"(t := __import__('transformers')).BertModel(t.BertConfig({config}, use_cache=False))"
+    result = tapein.model(source(tmp_path, f"{module}, {inputs}"), verify_data=True)
+    assert result.verified and "attention" in kernels(result)
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        ("nn.ReLU()", "must return a module and example inputs"),
+        ("1 / 0", r"net\.py:6: ZeroDivisionError"),
+    ],
+)
+def test_mistakes_in_the_file_are_named(tmp_path, returned, message):
+    with pytest.raises(tapein.InputError, match=message):
+        tapein.model(source(tmp_path, returned))
