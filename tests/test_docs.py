@@ -1,0 +1,84 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hw_models.chip_file import load_chip
+from tapein.runtime.benches import import_file
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "op.rules.json").write_text(blocks(ROOT / "docs" / "rules.md", "json")[0])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+@pages_with("python")
+def test_the_python_of_a_page_runs_as_one_program(page, scratch):
+    source = "\n".join(blocks(page, "python"))
+    for package in re.findall(
+        r"^(?:import|from) (torch|triton|liger_kernel|onnx|transformers)\b", source, re.MULTILINE
+    ):
+        pytest.importorskip(package)
+    (scratch / "page.py").write_text(source, encoding="utf-8")
+    assert vars(import_file(scratch / "page.py")).keys() - {"__name__", "__doc__"}
+
+
+@pages_with("sh")
+def test_the_commands_of_a_page_succeed(page, scratch, tapein_command):
+    commands = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
+    for command in (line for line in commands if line.startswith("tapein ")):
+        arguments, _, target = command.partition(" > ")
+        for word, package in (("--report", "plotly"), (" exec ", "torch")):
+            if word in command:
+                pytest.importorskip(package)
+        outcome = tapein_command(*shlex.split(arguments, comments=True)[1:])
+        assert outcome.status == 0, (command, outcome.err)
+        if target:
+            Path(shlex.split(target, comments=True)[0]).write_text(outcome.out)
+
+
+def test_the_readme_shows_the_main_jobs_real_output(tapein_command):
+    (shown,) = blocks(ROOT / "README.md", "text")
+    assert tapein_command("run", "gemm", "--verify-data").out == shown
+
+
+def test_the_example_chip_file_loads(tmp_path):
+    (tmp_path / "mine.toml").write_text(blocks(ROOT / "docs" / "chips.md", "toml")[0])
+    assert load_chip(tmp_path / "mine.toml").hbm.bandwidth_gb_s == 2 * 1640
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "adr").glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    targets = [
+        target.partition("#")[0] for target in re.findall(r"\]\(([^)\s]+)\)", prose) if "://" not in target
+    ]
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
