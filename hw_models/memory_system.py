@@ -141,7 +141,7 @@ class MemorySystem:
         the only engine that uses the link, then that server's clock is never behind the link's.
         """
         chip = self.chip
-        if not self.dram.is_hashed or self.transfers.has_shards:
+        if not (self.dram.is_hashed and self.transfers.stays_home):
             return np.ones((2, len(self.network.links)), bool)
         rate = chip.cache.bandwidth_gb_s if self.caches else chip.hbm.sustained_bytes_per_ns
         largest_share, users = self.network.even_load
