@@ -19,6 +19,9 @@ from .waivers import known_kinds, project_waivers, reason_to_waive
 
 Found = TypeVar("Found", bound=Finding)
 
+_MOST_FORGOTTEN = 256
+"""Entries for different launches. Later ones are added up by kernel, since decoding never stops making new ones."""
+
 
 class Review:
     def __init__(
@@ -43,7 +46,9 @@ class Review:
             self.kept += launches
         results = [LaunchResult(launch).forgotten() for launch in launches]
         for result in results:
-            key = result.name, result.grid, repr(result.constants)
+            key: object = result.name, result.grid, repr(result.constants)
+            if key not in self.forgotten and len(self.forgotten) >= _MOST_FORGOTTEN:
+                key = result.name
             self.forgotten[key] = result.forgotten(self.forgotten.get(key))
         self._spilled = merge_findings([*self._spilled, *(x for launch in launches for x in _spills(launch))])
         if self.asked_waste:
