@@ -11,7 +11,7 @@ from tapein import InputError, Tensor, as_dtype, cdiv, next_power_of_2
 from tapein.estimates import available_chip
 
 from .activations import check_activation
-from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
+from .gemm import KERNEL_TYPES, Int4Weights, multiply, operand, resolve_step, sum_partials
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_product import Finish, Operand, Product
 from .gemm_tiles import Tiles, Wishes, rank_tiles
@@ -35,9 +35,9 @@ class Routing(NamedTuple):
 def moe(
     x: Tensor,
     router: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
+    gate: Tensor | Int4Weights,
+    up: Tensor | Int4Weights,
+    down: Tensor | Int4Weights,
     *,
     top_k: int = 2,
     activation: str | None = "silu",
@@ -53,6 +53,7 @@ def moe(
     An expert is (activation(x @ gate[e]) * (x @ up[e])) @ down[e]. Its result is weighted by its
     probability, which `renormalize` scales so that the chosen ones add up to 1, as in Mixtral.
     Timing alone has no values to route by, and takes `assumed_choices`[tokens, top_k], or seeded ones.
+    4-bit weights have the experts' matrices side by side, as in gate[dim, experts x hidden].
     """
     step = resolve_step("moe", x, out, name, precision)
     routing = route(x, router, top_k, step, renormalize, assumed_choices)
@@ -135,9 +136,9 @@ def _assume_sorted(routing: Routing, picks: np.ndarray) -> None:
 def run_experts(
     x: Tensor,
     routing: Routing,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
+    gate: Tensor | Int4Weights,
+    up: Tensor | Int4Weights,
+    down: Tensor | Int4Weights,
     step: Any,
     activation: str | None = "silu",
     residual: Tensor | None = None,
@@ -147,10 +148,11 @@ def run_experts(
     """The second half of `moe`."""
     check_activation(activation)
     dev, (top_k, tokens), experts, dim = x.device, routing.choices.shape, routing.counts.size, x.shape[1]
-    width = up.shape[-1]
-    if not width or (gate.shape, up.shape, down.shape) != ((experts, dim, width),) * 2 + (
-        (experts, width, dim),
-    ):
+    shapes = [_stack_shape(w, experts) for w in (gate, up, down)]
+    width = shapes[1][-1]
+    if getattr(gate, "group_size", None) != getattr(up, "group_size", None):
+        raise InputError("moe: if gate or up has 4-bit weights, both must, with one group_size.")
+    if not width or shapes != [(experts, dim, width)] * 2 + [(experts, width, dim)]:
         raise InputError(
             f"moe needs gate and up of shape [{experts}, {dim}, hidden] and down of shape [{experts}, hidden, {dim}], "
             f"not {gate.shape}, {up.shape} and {down.shape}."
@@ -167,6 +169,20 @@ def run_experts(
     return out
 
 
+def _stack_shape(w: Tensor | Int4Weights, experts: int) -> tuple[int, ...]:
+    if isinstance(w, Int4Weights) and not w.shape[1] % experts:
+        return experts, w.k, w.shape[1] // experts
+    return w.shape
+
+
+def _stack_argument(w: Tensor | Int4Weights, experts: int) -> tuple[Any, ...]:
+    """Each tensor, and its strides along experts, rows and columns."""
+    if isinstance(w, Tensor):
+        return w, w.strides
+    packed, scales = (x.reshape(len(x), experts, -1).permute(1, 0, 2) for x in (w.packed, w.scales))
+    return packed, packed.strides, scales, scales.strides
+
+
 def hidden_dtype(step: Any) -> str:
     """That of the input, except that products of 8-bit values would overflow 8 bits."""
     return str(step.input if as_dtype(step.input).itemsize > 1 else step.output)
@@ -174,21 +190,29 @@ def hidden_dtype(step: Any) -> str:
 
 def _multiply_by_expert(
     x: Tensor,
-    w: Tensor,
-    gate: Tensor | None,
+    w: Tensor | Int4Weights,
+    gate: Tensor | Int4Weights | None,
     out: Tensor,
     routing: Routing,
     step: Any,
     activation: str | None,
 ) -> None:
-    (experts, k, n), (top_k, tokens) = w.shape, routing.choices.shape
+    (experts, k, n), (top_k, tokens) = _stack_shape(w, routing.counts.size), routing.choices.shape
+    stacks = _stack_argument(w, experts), None if gate is None else _stack_argument(gate, experts)
+    right, group_size = operand(stacks[0][0], step.math), None
+    if isinstance(w, Int4Weights):
+        temporary_bytes = 1 + 2 * KERNEL_TYPES[step.math].itemsize
+        right, group_size = (
+            right._replace(vector_ops=3, temporary_bytes=temporary_bytes, packing=2),
+            w.group_size,
+        )
     pairs = top_k * tokens
     # Tiles cannot depend on the routing, which the host does not know. They suit a random one.
     busy = min(math.ceil(experts * (1 - (1 - top_k / experts) ** tokens)), pairs)
     typical = min(max(math.ceil(pairs / busy + math.sqrt(pairs / busy - 1)), _FEW_ROWS), tokens)
     c = Operand(out.itemsize, out.strides)
     product = Product(
-        typical, n, k, operand(x, step.math), operand(w, step.math), c, step.math, step.accumulator, busy
+        typical, n, max(k, right.packing), operand(x, step.math), right, c, step.math, step.accumulator, busy
     )
     if gate is None:
         product = replace(product, finish=Finish(1, 0, out.itemsize % 4, sliced=False))
@@ -199,17 +223,8 @@ def _multiply_by_expert(
         used = min(experts, pairs)
         most_row_tiles = min(used + (pairs - used) // tiles.block_m, experts * cdiv(tokens, tiles.block_m))
         moe_expert_kernel[(most_row_tiles * cdiv(n, tiles.block_n),)](
-            *(x, w, gate, routing.shares, out, routing.queues, routing.counts),
-            *(
-                x.strides,
-                w.strides,
-                None if gate is None else gate.strides,
-                tokens,
-                experts,
-                n,
-                k,
-                activation,
-            ),
+            *(x, *stacks, routing.shares, out, routing.queues, routing.counts),
+            *(x.strides, tokens, experts, n, k, activation, group_size),
             *(KERNEL_TYPES[step.math], KERNEL_TYPES[step.accumulator], next_power_of_2(experts), *tiles[:3]),
             num_stages=tiles.num_stages,
         )

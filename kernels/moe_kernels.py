@@ -82,22 +82,49 @@ def _find_work(
 
 
 @tapein.jit
+def _load_weights(
+    w: tuple,
+    expert: tl.tensor,
+    start: int,
+    cols: tl.tensor,
+    k: int,
+    n: int,
+    MATH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """`w` is a pointer and strides. For 4-bit weights, which have a GROUP, those of the scales follow."""
+    ROWS: tl.constexpr = BLOCK_K if GROUP is None else BLOCK_K // 2
+    rows = start // (BLOCK_K // ROWS) + tl.arange(0, ROWS).to(tl.int64)[:, None]
+    block = tl.load(
+        moved(w[0], (expert, rows, cols), w[1]), mask=(rows * (BLOCK_K // ROWS) < k) & (cols < n), other=0
+    )
+    if GROUP is None:
+        return block.to(MATH)
+    RUN: tl.constexpr = min(BLOCK_K, GROUP & -GROUP)  # so many rows in a row always share a scale
+    runs = start + RUN * tl.arange(0, BLOCK_K // RUN)[:, None]
+    scale = tl.load(moved(w[2], (expert, runs // GROUP, cols), w[3]), mask=(runs < k) & (cols < n), other=0)
+    scale = scale.to(MATH)[:, None, :]
+    levels = tl.join(block & 15, block >> 4).permute(0, 2, 1).reshape(BLOCK_K // RUN, RUN, cols.shape[1])
+    return tl.fma(levels.to(MATH), scale, (scale * -8).to(MATH)).reshape(BLOCK_K, cols.shape[1])
+
+
+@tapein.jit
 def moe_expert_kernel(
     x: tl.tensor,
-    w: tl.tensor,
-    gate: tl.tensor,
+    w: tuple,
+    gate: tuple,
     shares: tl.tensor,
     out: tl.tensor,
     queues: tl.tensor,
     counts: tl.tensor,
     x_strides: tuple,
-    w_strides: tuple,
-    gate_strides: tuple,
     tokens: int,
     experts: int,
     n: int,
     k: int,
     ACTIVATION: tl.constexpr,
+    GROUP: tl.constexpr,
     MATH: tl.constexpr,
     SUM: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -125,11 +152,10 @@ def moe_expert_kernel(
     for start in range(0, k, BLOCK_K):
         depth = start + tl.arange(0, BLOCK_K).to(tl.int64)
         rows = tl.load(x + depth[None, :] * x_strides[1], mask=in_m & (depth[None, :] < k), other=0).to(MATH)
-        index, inside = (expert, depth[:, None], cols), in_n & (depth[:, None] < k)
-        total = accumulate(total, rows, tl.load(moved(w, index, w_strides), mask=inside, other=0).to(MATH))
+        total = accumulate(total, rows, _load_weights(w, expert, start, cols, k, n, MATH, BLOCK_K, GROUP))
         if gate is not None:
             gated = accumulate(
-                gated, rows, tl.load(moved(gate, index, gate_strides), mask=inside, other=0).to(MATH)
+                gated, rows, _load_weights(gate, expert, start, cols, k, n, MATH, BLOCK_K, GROUP)
             )
     if gate is None:
         factor = tl.load(shares + pair, mask=in_m, other=0)

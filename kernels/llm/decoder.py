@@ -171,7 +171,8 @@ class Decoder:
         self, h: Tensor, layer: int, shard: Shard, residual: Tensor | None, out: Tensor | None
     ) -> Tensor:
         options = {"top_k": self.model.top_k, "activation": self.model.activation, "residual": residual}
-        return self._run("experts", moe, h, *self.weights.experts(layer, shard), **options, out=out)
+        stacks = (self.weights.experts(step, layer, shard) for step in ("gate", "up", "down"))
+        return self._run("experts", moe, h, self.weights.router(layer, shard), *stacks, **options, out=out)
 
     def _logits(self, h: Tensor) -> Tensor:
         """They are f32, since the gaps between the leading ones are small beside their size."""

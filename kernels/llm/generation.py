@@ -15,9 +15,10 @@ from .passes import Pass, every_pass
 from .reference import Reference
 from .weights import Weights
 
-_F32_TOLERANCE = 1e-4
-_ROUNDINGS = 16
-"""How many steps of the coarsest dtype the logits may be off by, in units of their root mean square."""
+_LEAST_TOLERANCE = 2e-4
+_TF32_EPSILON = 2.0**-8
+_ROUNDINGS = 8
+"""How many steps of the coarsest dtype one layer may move the logits by. Layers add up as a random walk."""
 
 
 def time_passes(net: Network, layout: Layout, passes: Sequence[Pass]) -> None:
@@ -65,6 +66,8 @@ class Generated:
     ids: np.ndarray  # [batch, the prompt and then the new tokens]
     agreement: Agreement = field(default_factory=Agreement)
     logits: np.ndarray | None = None  # from which the last tokens were picked
+    tolerance: float = 0.0  # the widest of any pass
+    is_loose: bool = False  # whether it exceeded the spread of the logits
 
 
 def generate(net: Network, layout: Layout, checkpoint: Checkpoint, prompts: np.ndarray) -> Generated:
@@ -84,7 +87,10 @@ def generate(net: Network, layout: Layout, checkpoint: Checkpoint, prompts: np.n
         )
         goldens = [reference.logits(given, step) for reference in references]
         if logits is not None:
-            _expect(dev, logits, goldens[0])
+            atol = _tolerance(dev, goldens[0], model.layers)
+            _expect(dev, logits, goldens[0], atol)
+            found.tolerance = max(found.tolerance, atol)
+            found.is_loose |= atol > float(goldens[0].std())
             found.logits = logits.numpy().reshape(len(given), -1)[:, : model.vocab]
             found.ids[rows, stop] = found.logits.argmax(axis=1)
             found.agreement.add(found.logits, goldens[-1])
@@ -92,11 +98,15 @@ def generate(net: Network, layout: Layout, checkpoint: Checkpoint, prompts: np.n
     return found
 
 
-def _expect(dev: Device, logits: Tensor, golden: np.ndarray) -> None:
+def _tolerance(dev: Device, golden: np.ndarray, layers: int) -> float:
     """The reference has the rounding of weights. That of activations and of the cache can fall either way."""
     stages = {getattr(step, stage) for step in dev.precision.steps for stage in step.sources}
-    epsilon = max(2.0**-8 * dev.chip.matrix.tf32, *(as_dtype(dtype).epsilon for dtype in stages))
-    size = float(np.sqrt(np.square(golden, dtype=np.float64).mean()))
-    padded = np.pad(golden, ((0, 0), (0, logits[0].size - golden.shape[1]))).reshape(logits.shape)
-    atol = max(_ROUNDINGS * epsilon, _F32_TOLERANCE) * size
-    dev.expect(logits, padded, rtol=0, atol=atol if np.isfinite(atol) else 0)
+    epsilon = max(_TF32_EPSILON * dev.chip.matrix.tf32, *(as_dtype(dtype).epsilon for dtype in stages))
+    # GPT-2's logits share a large offset, of which only a little turns into error.
+    size = float(golden.std(dtype=np.float64) + abs(golden.mean(dtype=np.float64)) / 8)
+    return max(_ROUNDINGS * layers**0.5 * epsilon, _LEAST_TOLERANCE) * size if np.isfinite(size) else 0.0
+
+
+def _expect(dev: Device, logits: Tensor, golden: np.ndarray, atol: float) -> None:
+    padded = np.pad(golden, ((0, 0), (0, logits[0].size - golden.shape[1])))
+    dev.expect(logits, padded.reshape(logits.shape), rtol=0, atol=atol)

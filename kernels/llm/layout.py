@@ -88,10 +88,8 @@ class Layout:
             dtype = weight_dtype(declared["weights"].dtype)
         elif not self.weights and "math" in declared:
             dtype = min(dtype, declared["math"].dtype, key=lambda x: as_dtype(x).itemsize)
-        if kernel == "moe" and dtype in ("i4", "i8"):
-            raise InputError(
-                f"experts with {dtype} weights are not modelled. Use fp8, or set the weights under [profiles.gemm]."
-            )
+        if kernel == "moe" and dtype == "i8":
+            raise InputError("experts with i8 weights are not modelled. Use fp8 or int4.")
         if dtype != "i4":
             return MatrixFormat(dtype)
         # No group of 4-bit weights may straddle two chips.

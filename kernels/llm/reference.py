@@ -64,7 +64,9 @@ class Reference:
         if layer is None or kind == "bias" or part.endswith(("norm", "router")):
             return rounded(values, self.layout.dtype)
         held = self.layout.matrix_format("qkv" if part in ("q", "k", "v") else part, layer)
-        return rounded(values, held.dtype) if self.layout.is_expert(part) else held.restored(values)
+        if self.layout.is_expert(part) and held.dtype != "i4":
+            return rounded(values, held.dtype)  # they have no scales
+        return held.restored(values.reshape(-1, values.shape[-1])).reshape(values.shape)
 
     def _norm(self, x: np.ndarray, part: str, layer: int | None) -> np.ndarray:
         is_centred = self.model.norm == "layernorm"

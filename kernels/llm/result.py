@@ -67,7 +67,7 @@ class LanguageResult(ModelResult):
     def accuracy(self) -> dict[str, Any] | None:
         if self.generated is None:
             return None
-        figures: dict[str, Any] = self.generated.agreement.to_dict()
+        figures: dict[str, Any] = self.generated.agreement.to_dict() | {"tolerance": self.generated.tolerance}
         if self.baseline:
             dtype, time_ns = self.baseline
             figures |= {
@@ -174,7 +174,7 @@ class LanguageResult(ModelResult):
         return rows
 
     def _value_rows(self) -> list[tuple[str, str]]:
-        if (accuracy := self.accuracy) is None:
+        if self.generated is None or (accuracy := self.accuracy) is None:
             return []
         rows = [("prompt", shown(self.prompt))] if self.prompt is not None else []
         rows += (
@@ -191,7 +191,9 @@ class LanguageResult(ModelResult):
                 )
             )
         else:
-            rows.append(("verified", "yes, every token's logits match a NumPy forward pass"))
+            within = f"to within {self.generated.tolerance:.2g}"
+            within += ", which in such narrow dtypes proves little" * self.generated.is_loose
+            rows.append(("verified", f"yes, every token's logits match a NumPy forward pass {within}"))
         figures = (
             f"logits differ from float32's by {accuracy['rms_logit_error']:.3g} (rms), at most "
             f"{accuracy['max_logit_error']:.3g}; top-1 agreement {accuracy['top1_agreement']:.0%}"

@@ -9,6 +9,7 @@ import numpy as np
 import tapein
 from tapein import Tensor
 
+from ..gemm import Int4Weights
 from ..network import Network
 from ..network.matrices import Matrix
 from .checkpoint import Checkpoint
@@ -73,37 +74,33 @@ class Weights:
         )
 
     def linear(self, step: str, layer: int, shard: Shard) -> Linear:
-        if (key := (step, layer, shard.chip)) not in self._made:
-            product, bias = self.layout.products(shard)[step], None
-            values = partial(self._rows, product, layer)
-            matrix = self.layout.matrix_format(step, layer).place(
-                self.net, f"{step}.weight", product.outputs, product.inputs, values, tapein.hbm(shard.chip)
-            )
-            if product.has_bias:
-                bias = self._tensor(
-                    f"{step}.bias", layer, (product.outputs,), partial(values, "bias"), shard.chip
-                )
-            self._made[key] = Linear(matrix, bias)
-            self._tensors += matrix.tensors
-        return self._made[key]
+        product, bias = self.layout.products(shard)[step], None
+        if product.has_bias:
+            values = partial(self._rows, product, layer, "bias")
+            bias = self._tensor(f"{step}.bias", layer, (product.outputs,), values, shard.chip)
+        return Linear(self._matrix(step, layer, shard, partial(self._rows, product, layer)), bias)
 
-    def experts(self, layer: int, shard: Shard) -> list[Tensor]:
-        """The router, gate, up and down, as `moe` takes them."""
-        model = self.model
-
-        def stack(step: str) -> Tensor:
-            product, dtype = self.layout.products(shard)[step], self.layout.matrix_format(step, layer).dtype
-            shape = model.experts, product.outputs, len(product.inputs)
-            cut = slice(None), _cut(product.rows[step]), _cut(product.inputs)
-            return self._tensor(
-                step, layer, shape, lambda: self._checkpoint.get(step, layer)[cut], shard.chip, dtype
-            )
-
-        shape = model.experts, model.hidden
-        router = self._tensor(
+    def router(self, layer: int, shard: Shard) -> Tensor:
+        shape = self.model.experts, self.model.hidden
+        return self._tensor(
             "router", layer, shape, lambda: self._checkpoint.get("router", layer), shard.chip
-        )
-        return [x.transpose() for x in (router, *map(stack, ("gate", "up", "down")))]
+        ).T
+
+    def experts(self, step: str, layer: int, shard: Shard) -> Tensor | Int4Weights:
+        """Every expert's gate, up or down, as `moe` takes them."""
+        product, dtype = self.layout.products(shard)[step], self.layout.matrix_format(step, layer).dtype
+
+        def values() -> np.ndarray:
+            return self._checkpoint.get(step, layer)[:, _cut(product.rows[step])]
+
+        if dtype == "i4":
+            return self._matrix(
+                step, layer, shard, lambda: np.concatenate(values()), self.model.experts
+            ).weights
+        shape = self.model.experts, product.outputs, len(product.inputs)
+        return self._tensor(
+            step, layer, shape, lambda: values()[..., _cut(product.inputs)], shard.chip, dtype
+        ).transpose()
 
     def kv_cache(self, layer: int, shard: Shard) -> Tensor:
         """[batch, K heads and then V heads, position, head_dim]."""
@@ -117,6 +114,16 @@ class Weights:
     def _rows(self, product: Product, layer: int, kind: str = "weight") -> np.ndarray:
         parts = [self._checkpoint.get(part, layer, kind)[_cut(rows)] for part, rows in product.rows.items()]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _matrix(
+        self, step: str, layer: int, shard: Shard, values: Callable[[], np.ndarray], copies: int = 1
+    ) -> Matrix:
+        if (key := (step, layer, shard.chip)) not in self._made:
+            product, on = self.layout.products(shard)[step], tapein.hbm(shard.chip)
+            held, outputs = self.layout.matrix_format(step, layer), copies * product.outputs
+            self._made[key] = held.place(self.net, f"{step}.weight", outputs, product.inputs, values, on)
+            self._tensors += self._made[key].tensors
+        return self._made[key]
 
     def _tensor(
         self,

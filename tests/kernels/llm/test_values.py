@@ -129,6 +129,13 @@ def test_narrower_weights_verify_and_report_their_cost_and_gain(saved):
     assert 0 < errors[0] < errors[1] < errors[2] < exact.std()
 
 
+@pytest.mark.parametrize(("weights", "tp"), [("int4", 2), ("fp8", 1)])
+def test_experts_with_narrow_weights_verify(saved, weights, tp):
+    result = generate(saved("mixtral")[0], weights=weights, tp=tp, new_tokens=1)
+    assert result.verified and not result.result.findings, result
+    assert result.accuracy["rms_logit_error"] > 10 * result.accuracy["tolerance"]
+
+
 def test_a_narrow_cache_and_activations_verify(saved):
     result = generate(saved("qwen2")[0], dtype="bf16", kv_dtype="fp8", new_tokens=2)
     assert result.verified and not result.result.findings, result
