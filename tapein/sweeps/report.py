@@ -108,7 +108,8 @@ def _beside(result: SweepResult, best: Row, scrutiny: Scrutiny) -> Html:
 
 def _compared(column: str, row: Row, best: Row) -> str:
     value, base = number_in(row, column), number_in(best, column)
-    change = f" ({value / base - 1:+.0%})" if value and base and abs(value / base - 1) >= 0.005 else ""
+    ratio = value / base if value and base else 1
+    change = f" ({ratio:,.1f}x)" if ratio >= 2 else f" ({ratio - 1:+.0%})" if abs(ratio - 1) >= 0.005 else ""
     return format_figure(column, row.get(column)) + change
 
 
