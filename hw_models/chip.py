@@ -104,7 +104,7 @@ class Noc(Section):
     """The network between the PEs and the memory ports."""
 
     topology: Annotated[Literal["mesh", "torus", "one_way_tori", "ring", "crossbar"], _Word] = _key(
-        "mesh", "mesh, torus, one_way_tori (one for reads, one for writes), ring or crossbar"
+        "mesh", "mesh, torus, one_way_tori (two, in opposite directions), ring or crossbar"
     )
     rows: Count | None = _key(None, "rows of a mesh or torus; follows pe.count unless given")
     cols: Count | None = _key(None, "columns of a mesh or torus; follows pe.count unless given")

@@ -16,8 +16,8 @@ Router = tuple[int, int] | str
 class Network:
     """Routes are dimension-ordered: a shortest path along the row, then one along the column.
 
-    `one_way_tori` are two tori on the same routers. The first runs only east, then south, and carries reads.
-    The second runs only north, then west, and carries writes.
+    `one_way_tori` are two tori on the same routers. The first runs only east, then south. The second runs only
+    north, then west. A transfer to or from memory takes the shorter of the two ways.
     """
 
     def __init__(self, topology: str, shape: tuple[int, int], pe_count: int, port_count: int) -> None:
@@ -83,9 +83,8 @@ class Network:
             return self._crossbar_shares(home, is_write, port_shares)
         load: dict[int, float] = {}
         for port, share in zip(self.port_routers, port_shares.tolist()):
-            for link in (
-                (self.route(home, port, True) if is_write else self.route(port, home)) if share else ()
-            ):
+            ends = (home, port) if is_write else (port, home)
+            for link in min(self.route(*ends), self.route(*ends, True), key=len) if share else ():
                 load[link] = load.get(link, 0.0) + share
         return np.array(list(load), np.int64), np.array(list(load.values())), sum(load.values())
 
