@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import importlib
 import itertools
+import logging
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from .study import SIMULATOR
 from .workers import DIED, Outcome
 
 _CONNECT_S = 10
+_RESUMES = "The rows in --out are kept, and the same command resumes."
 _MOST_SUBMITTED = 4096
 
 
@@ -42,6 +45,8 @@ class Cluster:
             import distributed
         except ImportError:
             raise InputError("--scheduler needs Dask. Run: pip install 'tapein[cluster]'") from None
+        # It logs a traceback for a lost scheduler, which reaches the user as an error anyway.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._dask, self._address = distributed, address
         try:
             self._client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
@@ -84,10 +89,12 @@ class Cluster:
             return list(future.result())
         except self._dask.KilledWorker:
             return failed(task, f"{DIED} each time at this point; it may need more memory")
+        except CancelledError:
+            raise InputError(f"lost the Dask scheduler at {self._address}. {_RESUMES}") from None
         except Exception as error:
             raise InputError(
                 f"the cluster at {self._address} failed: {type(error).__name__}: {error}. Its workers need "
-                f"{SIMULATOR}. The rows so far are kept, and the same command resumes."
+                f"{SIMULATOR}. {_RESUMES}"
             ) from error
 
     def close(self) -> None:

@@ -109,7 +109,7 @@ def sweep(
             progress.rows_at(list(space.points()))
         rows = dict(sorted(progress.rows.items()))
         table.sort(rows.values())
-        saved = out and os.fspath(out)
+        saved = None if out is None else os.fspath(out)
         result = SweepResult(study, progress.goals, table.columns, rows, progress.resumed, warnings, saved)
         if report is not None:
             result.scrutiny = scrutinize(study, result.goals, rows, runner)

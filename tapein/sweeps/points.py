@@ -85,7 +85,8 @@ def _run(job: Job, chip: Chip) -> _Run:
     from ..triton_support.script import run_script
 
     arguments = [PLACEHOLDER.sub(lambda match: str(job.parameters[match[1]]), x) for x in job.arguments]
-    device = Device(chip, timing_only=timing_only, **options | {"verify_data": False})
+    options["verify_data"] = False  # a script checks its own values
+    device = Device(chip, timing_only=timing_only, **options)
     script = run_script(job.target, arguments, device)
     if script.script_status:
         lines = [x for x in script.failure.splitlines() if x[:1].strip() and not x.startswith("Traceback")]

@@ -12,6 +12,7 @@ from sim_engine.errors import InputError, suggest
 from ..documents import VERSION_KEYS, check_version, is_note, plain_key, read_document, shown
 from ..runtime import benches, models
 from ..runtime.parameters import parameters_of, resolve_parameters
+from .space import value_of
 
 FORMAT_VERSION = 1
 MOST_JOBS = 64
@@ -25,6 +26,7 @@ _OPTIONS: dict[str, tuple[type, ...]] = {
     "tune": (bool,),
     "timing_only": (bool,),
 }
+_IN_WORDS = {str: "text in quotes", float: "a number", bool: "true or false", list: "a list", dict: "a table"}
 _LOOKS_LIKE_A_MODEL = re.compile(r"(?i).*(\.onnx|config\.json|-\d[\dx.]*b)|[\w.-]+/[\w-][\w.-]*")
 
 
@@ -49,6 +51,10 @@ class Job:
         if self.kind == "bench":
             return list(benches.find_bench(self.target).defaults)
         if self.kind == "model":
+            if (file := self.file or "").lower().endswith((".onnx", ".py", ".json")) and not Path(
+                file
+            ).expanduser().is_file():
+                raise InputError(f"cannot read the model {file}: there is no such file. Check the path.")
             return [name for name in parameters_of(models.front_end_of(self.target)) if name != "model"]
         if not Path(self.target).is_file():
             raise InputError(f"{self.target} is not a file. Give the path of a Python script.")
@@ -125,8 +131,10 @@ def _job(name: str, entry: Any, path: Path) -> Job:
 
     def take(key: str, types: tuple[type, ...], default: Any) -> Any:
         value = table.pop(key, default)
+        if isinstance(value, str) and str not in types:
+            value = value_of(value)
         if type(value) not in types:
-            raise InputError(f"{where}: {key} = {shown(value)} should be a {types[0].__name__}.")
+            raise InputError(f"{where}: {key} = {shown(value)} should be {_IN_WORDS[types[0]]}.")
         return value
 
     target, repeat = take(kinds[0], (str,), None).strip(), take("repeat", (float, int), 1)

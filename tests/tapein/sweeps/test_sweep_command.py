@@ -25,7 +25,7 @@ new_tokens = 2
 [Jobs.small]
 Bench = "mine.py"
 n = 8
-repeat = 3
+repeat = "3"
 """
 
 
@@ -130,6 +130,7 @@ def test_a_key_that_costs_nothing_is_warned_of(sweep, vary, warns):
         ("mine.py --vary n=1 --search 0", "--search 0"),
         ("mine.py --vary n=1 --precision gone.toml", "gone.toml"),
         ("mine.py --vary chip=npu61", "Did you mean 'npu16'"),
+        ("gone.onnx --vary pe.count=1", "cannot read the model gone.onnx"),
         ("gemmm --vary n=1", "Did you mean 'gemm'"),
         ("gone.toml --vary n=1", "cannot read the workload file"),
         ("model:llama3-8b --vary pe.count=1 -p bacth=2", "Did you mean 'batch'"),
