@@ -54,18 +54,14 @@ class _Planner:
         self.units = [_DMA if op.access else _MATRIX if op.name == "dot" else _VECTOR for op in ops]
         self.readers: list[list[int]] = [[] for _ in ops]
         self.needs: list[list[int]] = []
-        self.visits: dict[Site, list[int]] = defaultdict(list)
         conflicts = earlier_conflicts(group)
         for index, op in enumerate(ops):
             used = {*op.sources, *op.steers}
             for value in used:
                 self.readers[value].append(index)
             self.needs.append([*used, *op.guards, *conflicts.get(index, ())])
-            if op.name == "load":
-                self.visits[op.site].append(index)
         if kernel.cooperative or any(op.is_sync for op in ops):
             self._add_fences(written_buffers(kernel))
-        self.loops = any(len(visits) > 1 for visits in self.visits.values())
         fed = {operand.source for op in ops if op.name == "dot" for operand in op.operands[:2]}
         # Lanes of indices and masks that no load has a say in are made as they are used, and hold no room.
         self.weightless: list[bool] = []
@@ -76,6 +72,12 @@ class _Planner:
             self.weightless[i] or (has_registers and not (op.name == "load" and i in fed))
             for i, op in enumerate(ops)
         ]
+        # One line of an unrolled loop may load blocks of several sizes, which cannot share buffers.
+        self.visits: dict[tuple[Site, int, bool], list[int]] = defaultdict(list)
+        for index, op in enumerate(ops):
+            if op.name == "load":
+                self.visits[op.site, op.nbytes, self.in_registers[index]].append(index)
+        self.loops = any(len(visits) > 1 for visits in self.visits.values())
         self.loads_to_registers = any(self.in_registers[visits[0]] for visits in self.visits.values())
 
     def _add_fences(self, written: Collection[Buffer]) -> None:
@@ -98,7 +100,7 @@ class _Planner:
 
     def plan(self, stages: int, hoist: bool) -> tuple[list[int], Layout]:
         takes_over = {}
-        for site, visits in self.visits.items():
+        for (site, _, _), visits in self.visits.items():
             for earlier, load in zip(visits, visits[site.stages or stages :]):
                 # A value that the kernel still needs keeps its buffer, and the load gets a new one.
                 readers = self.readers[earlier]
@@ -116,7 +118,7 @@ class _Planner:
         slots = list(range(len(self.ops)))  # the op after which each one is issued
         first_visits = {
             load: visits[0]
-            for site, visits in self.visits.items()
+            for (site, _, _), visits in self.visits.items()
             for load in visits[1 : site.stages or stages]
         }
         transfer = -1
