@@ -55,8 +55,12 @@ def _footprints(ops: list[Op], count: int) -> tuple[Array, Array, Array, Array, 
     origin = accesses[0].base * accesses[0].dtype.itemsize
     pitch = max(accesses[0].strides, default=0) * accesses[0].dtype.itemsize
     rows = [_footprint(access, origin, pitch, count) for access in accesses]
-    low, high, left, width = np.array(rows, np.int64).T
-    return low, high, left, width, max(pitch, 0)
+    try:
+        low, high, left, width, pitches = np.array([(*row, pitch) for row in rows], np.int64).T
+    except OverflowError:  # a wild pointer: assume that everything overlaps
+        zeros = np.zeros(len(rows), np.int64)
+        return zeros, zeros + 1, zeros, zeros, 0
+    return low, high, left, width, max(int(pitches[0]), 0)
 
 
 def _footprint(access: Access, origin: Array, pitch: int, count: int) -> tuple[int, int, int, int]:

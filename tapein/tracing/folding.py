@@ -19,6 +19,7 @@ from sim_engine.rounding import Array
 from .graph import Node
 
 Evaluate = Callable[[Node], Array]
+_LARGEST = 1 << 62
 
 
 @dataclass(slots=True)
@@ -51,17 +52,24 @@ def fold(node: Node, evaluate: Evaluate) -> Any:
         top = stack[-1]
         if top.form is None:
             rule = _rule_for(top)
-            if rule is not None:
-                missing = [arg for arg in top.args if arg.form is None]
-                if missing:
-                    stack += missing
-                    continue
-            form = rule and rule(top, *[arg.form for arg in top.args])
+            missing = [arg for arg in (top.args if rule else _carriers(top)) if arg.form is None]
+            if missing:
+                stack += missing
+                continue
+            forms = [arg.form for arg in top.args]
+            form = rule(top, *forms) if rule and not any(map(_is_huge, forms)) else None
             if type(form) is Index and not top.dtype.smallest <= form.low <= form.high <= top.dtype.largest:
                 form = _wrapped(top, form, evaluate)
             top.form = form or _leaf(top, evaluate(top))
+            if form is None and _carriers(top):
+                top.form.wraps = _wraps_of_leaf(top, evaluate)
         stack.pop()
     return node.form
+
+
+def _is_huge(form: Index | Condition) -> bool:
+    """Whether a sum or difference with it might not be exact in 64 bits."""
+    return type(form) is Index and not -_LARGEST < form.low <= form.high < _LARGEST
 
 
 def _rule_for(node: Node) -> Callable[..., Any] | None:
@@ -224,6 +232,8 @@ _COMPARISONS = {"lt": (False, 0), "le": (False, 1), "gt": (True, 0), "ge": (True
 
 
 def _compare(node: Node, a: Index, b: Index) -> Condition | None:
+    if node.args[0].dtype.kind == "u" and min(a.low, b.low) < 0:
+        return None  # forms hold the upper half of u64 as negative numbers, which sort the wrong way
     swapped, slack = _COMPARISONS[node.name]
     a, b = (b, a) if swapped else (a, b)
     ends: list[Array | None] = [None] * len(node.shape)
@@ -294,6 +304,32 @@ def _leaf(node: Node, value: Array) -> Index | Condition:
     if len(rest) == 1 and (rest == evenly).all():
         return Index(base, strides, (), low, high, steers)
     return Index(base, (0,) * rank, (np.ascontiguousarray(rest),), low, high, steers)
+
+
+_GROWING = {"mul": np.multiply, "shl": np.left_shift}
+_CHOOSING = ("where", "minimum", "maximum")
+
+
+def _carriers(node: Node) -> tuple[Node, ...]:
+    """The arguments whose overflow spoils this node too. Hashes wrap on purpose, and end in `%`, `&` or `>>`."""
+    carries = node.name in _GROWING or node.name in _CHOOSING or (node.name, node.dtype.kind) == ("idiv", "i")
+    return node.args[node.name == "where" :] if carries and node.dtype.kind in "iu" else ()
+
+
+def _wraps_of_leaf(node: Node, evaluate: Evaluate) -> tuple[tuple[Site, Array], ...]:
+    """Where a node that does not fold overflows, or passes on an overflow."""
+    rank, wraps = len(node.shape), []
+    for position, arg in enumerate(_carriers(node)):
+        for site, lanes in at_rank(arg.form, rank).wraps:
+            if node.name == "where":
+                lanes = lanes & (_raised(evaluate(node.args[0]), rank) != bool(position))
+            elif node.name in _CHOOSING:
+                lanes = lanes & (_raised(evaluate(arg), rank) == evaluate(node))
+            wraps.append((site, lanes))
+    if node.name in _GROWING and node.dtype.itemsize < 8:
+        exact = _GROWING[node.name](*(_raised(evaluate(arg), rank).astype(np.int64) for arg in node.args))
+        wraps.append((node.site, exact != evaluate(node)))
+    return tuple((site, lanes) for site, lanes in wraps if lanes.any())[:2]
 
 
 def _wrapped(node: Node, exact: Index, evaluate: Evaluate) -> Index:
