@@ -46,7 +46,7 @@ def uses_by_buffer(kernel: TracedKernel, buffers: Container[Buffer]) -> dict[Buf
             op = group.ops[index]
             if op.access and not op.is_sync:
                 found[op.access.tensor.buffer].append(
-                    Use(number, group, index, op, op.access, index in needed)
+                    Use(number, group, index, op, op.access, index in needed or op.steered is not None)
                 )
     return found
 

@@ -125,7 +125,8 @@ class RaceSearch:
             f"at line {use.op.site.line}, and program {self.kernel.describe(other_program)} "
             f"{_VERBS[other.op.name]} it at {there}, with nothing to order them."
         )
-        both_store = use.op.name == other.op.name == "store"
+        same_width = use.op.dtype.itemsize == other.op.dtype.itemsize  # or else values cannot be compared
+        both_store = same_width and use.op.name == other.op.name == "store"
         return Race((use.op.site, other.op.site), description, both_store, _store_alike(use, other))
 
 
@@ -145,7 +146,7 @@ def _neighbours(
 
 def _store_alike(one: Use, other: Use) -> bool:
     """Whether two stores surely put the same value in a cell that they share."""
-    if not one.op.name == other.op.name == "store":
+    if not one.op.name == other.op.name == "store" or one.op.dtype is not other.op.dtype:
         return False
     a, b = one.op.operands[0], other.op.operands[0]
     if a.constant is not None and b.constant is not None:

@@ -1,5 +1,8 @@
 """Following the masked lanes of a load without `other`, which are undefined, to see if they reach a result."""
 
+import math
+from itertools import permutations
+
 import numpy as np
 
 from ..access import Access
@@ -27,6 +30,22 @@ def masked_lanes(access: Access, count: int) -> Array | None:
     for term in partial[1:]:
         active = active & term
     return np.broadcast_to(~active, (count, *access.shape))
+
+
+def steered_programs(undefined: Array, access: Access) -> Array:
+    """The programs in which an undefined lane of an index or mask meets an active lane of `access`.
+
+    The log does not say how the index's axes lie along the access's, so they must meet whichever way it is.
+    """
+    count, sizes = len(undefined), [size for size in undefined.shape[1:] if size > 1]
+    masked = masked_lanes(access, count)
+    active = np.broadcast_to(True, (count, *access.shape)) if masked is None else ~masked
+    verdicts = []
+    for axes in permutations(range(1, active.ndim), len(sizes)):
+        if [active.shape[axis] for axis in axes] == sizes:
+            used = np.moveaxis(active, axes, range(1, len(axes) + 1)).reshape(count, math.prod(sizes), -1)
+            verdicts.append((used.any(2) & undefined.reshape(count, -1)).any(1))
+    return np.logical_and.reduce(verdicts) if verdicts else np.zeros(count, bool)
 
 
 def spread(op: Op, operands: list[Array], undefined: dict[int, Undefined], count: int) -> Undefined | None:

@@ -13,7 +13,7 @@ from ..replay.watching import Watch, Watcher
 from ..rounding import Array, encode
 from ..tensors import Buffer
 from .races import Race
-from .undefined_lanes import Undefined, masked_lanes, spread
+from .undefined_lanes import Undefined, masked_lanes, spread, steered_programs
 
 Origins = tuple[Op | None, Op | None]
 """The first op behind a value that made a NaN, and the first that made an infinity."""
@@ -71,23 +71,47 @@ class _ProgramsWatch:
         self.origins: dict[int, Origins] = {}
 
     def see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
+        if self.undefined and (op.guards or op.steers):
+            self._see_steering(op)
         if op.access is not None:
             if op.name != "load":
                 self._see_write(op, operands[-1])
-            elif (
-                not op.operands
-                and (lanes := masked_lanes(op.access.select(self.rows), self.count)) is not None
-            ):
-                self.undefined[index] = lanes, op
+            elif not op.operands or op.operands[0].source in self.undefined:
+                self._see_masked_load(index, op)
             return
         if value is None:
             return
         if self.undefined and any(x.source in self.undefined for x in op.operands):
             self._note(index, spread(op, operands, self.undefined, self.count))
-        # Rounding to these types overflows without raising the processor's flag.
-        flagged = flagged or (op.dtype in (F16, F8E5M2) and not np.isfinite(value).all())
+        # Rounding to these types, and NumPy's quickest sum, overflow without raising the processor's flag.
+        is_quiet = op.dtype in (F16, F8E5M2) or op.name == "sum"
+        flagged = flagged or (is_quiet and not np.isfinite(value).all())
         if (flagged or self.origins) and op.dtype.is_float:
             self._trace_origins(index, op, operands, value, flagged)
+
+    def _see_masked_load(self, index: int, op: Op) -> None:
+        assert op.access is not None
+        lanes, load = masked_lanes(op.access.select(self.rows), self.count), op
+        if lanes is not None and op.operands:
+            other, load = self.undefined[op.operands[0].source]
+            lanes = lanes & apply_views(other, op.operands[0].views)
+        if lanes is not None:
+            self.undefined[index] = lanes, load
+
+    def _see_steering(self, op: Op) -> None:
+        for source in (*op.guards, *op.steers):
+            if source not in self.undefined:
+                continue
+            lanes, load = self.undefined[source]
+            if source in op.guards:
+                effect = f"decides whether line {op.site.line} runs"
+                lanes = lanes if lanes.ndim == 1 else lanes[:0]
+            else:
+                assert op.access is not None
+                effect = f"steers the {op.name} at line {op.site.line}"
+                lanes = steered_programs(lanes, op.access.select(self.rows))
+            message = f"a masked lane of this load has no defined value, and {effect}. Give the load other=."
+            self._warn_if(lanes, "undefined_lane", load, message)
 
     def _note(self, index: int, undefined: Undefined | None) -> None:
         if undefined is not None:
