@@ -6,14 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .dtypes import DTYPES, F32, F64, DType
+from .dtypes import BF16, DTYPES, F32, F64, DType
 from .program import TracedKernel
 from .rounding import Array
 from .tensors import Buffer
 
 # tf32 drops bits without rounding, so its errors do not cancel: they are those of 8 rounded bits.
 _EPSILONS = {name: dtype.epsilon for name, dtype in DTYPES.items()} | {"tf32": 2.0**-8}
+# fp8's own epsilon would hide a dropped K tile, and a kernel that only widens fp8 values loses nothing by them.
+_WIDENED_FP8 = "widened fp8"
+_EPSILONS[_WIDENED_FP8] = BF16.epsilon
 _SHORTEST_ROW = 16
+# Scores are masked with -1e4 or less: a constant that lies far below all true values.
+_HIGHEST_FILL, _FILL_GAP = -9e3, 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +38,17 @@ def narrowest(names: Iterable[str | None]) -> str | None:
     return max(floats, key=_EPSILONS.__getitem__, default=None)
 
 
+def _is_fp8(dtype: DType) -> bool:
+    return dtype.is_float and dtype.itemsize == 1
+
+
 def trace_lineage(kernel: TracedKernel, known: dict[Buffer, Lineage]) -> None:
     """Bring `known` up to date with a launch. A cast inside a kernel declares nothing, so it is ignored."""
     for group in kernel.groups:
         epsilons: list[tuple[float, str]] = []
         lengths: list[int] = []
         stored: dict[Buffer, Lineage] = {}
+        rounds_to_fp8 = any(op.name == "cast" and _is_fp8(op.dtype) for op in group.ops)
         for op in group.ops:
             sources = op.sources
             coarsest = max((epsilons[source] for source in sources), default=(0.0, ""))
@@ -53,7 +63,9 @@ def trace_lineage(kernel: TracedKernel, known: dict[Buffer, Lineage]) -> None:
             elif op.access and not op.is_sync:
                 buffer = op.access.tensor.buffer
                 past = stored.get(buffer) or known.get(buffer, Lineage())
-                coarsest = max(coarsest, (op.dtype.epsilon, op.dtype.name))
+                only_widened = op.name == "load" and _is_fp8(op.dtype) and not rounds_to_fp8
+                name = _WIDENED_FP8 if only_widened else op.dtype.name
+                coarsest = max(coarsest, (_EPSILONS[name], name))
                 if op.name != "store":
                     coarsest = max(coarsest, (_EPSILONS[past.narrowest or "bool"], past.narrowest or ""))
                     length = max(length, past.sum_length, kernel.program_count * (op.name == "atomic"))
@@ -95,12 +107,22 @@ def derive_tolerance(
     )
 
 
+def _drop_fill(sizes: Array, golden: Array) -> None:
+    """A mask's fill, such as -1e9, says no more about the other elements than -inf does."""
+    top = float(sizes.max())
+    if -top <= _HIGHEST_FILL:
+        is_fill = golden <= np.float64(-0.99 * top)
+        if 0 < sizes.max(where=~is_fill, initial=0) < top / _FILL_GAP:
+            sizes[is_fill] = 0
+
+
 def _typical_size(golden: Array, summed: bool) -> float | Array:
     """The size of the terms behind an element that happens to be near zero: that of its neighbours."""
     if not golden.size:
         return 0.0
     sizes = np.abs(np.atleast_1d(golden), dtype=np.float64)
     sizes[~np.isfinite(sizes)] = 0
+    _drop_fill(sizes, np.atleast_1d(golden))
     if not summed:
         sample = sizes.reshape(-1)[:: 1 + 2 * (sizes.size >> 17)]
         return float(np.median(sample[sample > 0])) if sample.any() else 0.0

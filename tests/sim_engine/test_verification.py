@@ -85,3 +85,31 @@ def test_special_values(actual, golden, equal_nan, passes):
     copy[(1,)](x, y, 2, 2)
     dev.expect(y, golden, equal_nan=equal_nan)
     assert dev.result().verified is passes
+
+
+@pytest.mark.parametrize("dtype", ["f8e4m3", "f8e5m2"])
+def test_fp8_inputs_do_not_hide_a_dropped_k_tile(dtype):
+    verdicts = []
+    for dropped in (0, 32):
+        dev = tapein.Device(verify_data=True)
+        a, b, c = dev.random((32, 8192), dtype), dev.random((8192, 32), dtype), dev.empty((32, 32), "f32")
+        matmul[1, 1](a, b, c, 32, 32, 8192, 32, 32, 32)
+        dev.expect(c, a.numpy()[:, dropped:] @ b.numpy()[dropped:])
+        verdicts.append(dev.result().verified)
+    assert verdicts == [True, False]
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("f32", -1e9), ("bf16", -1e9), ("bf16", -1e4), ("f32", -3e38)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_fill_of_masked_scores_does_not_widen_the_tolerance(dtype, fill, sign):
+    @tapein.jit
+    def scores(q, k, out, SIGN: tl.constexpr, FILL: tl.constexpr):
+        row, col = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+        cell = 32 * row + col
+        tl.store(out + cell, tl.where(row >= col, SIGN * tl.dot(tl.load(q + cell), tl.load(k + cell)), FILL))
+
+    dev = tapein.Device(verify_data=True)
+    q, k, out = dev.random((32, 32), dtype), dev.random((32, 32), dtype), dev.empty((32, 32), dtype)
+    scores[(1,)](q, k, out, sign, fill)
+    dev.expect(out, np.where(np.tri(32), q.numpy() @ k.numpy(), fill))
+    assert dev.result().verified is (sign == 1)
