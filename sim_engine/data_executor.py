@@ -99,6 +99,11 @@ class DataExecutor:
         Unwritten memory and a wrong size do not match. `docs/verification.md` gives the default tolerance.
         """
         check_tolerances(rtol, atol)
+        for key in expected:
+            if not (isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], int | np.integer)):
+                raise InputError(
+                    f"goldens are keyed by space and address, such as ('hbm', 0x0), not {key!r}."
+                )
         return {
             f"{space}:{address:#x}": self._matches(space, address, np.asarray(golden), rtol, atol)
             for (space, address), golden in expected.items()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,10 @@ class _Step:
     run: Callable[[], None]
 
 
+def _is_time(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
 def _overlap(ones: Iterable[Range], others: Sequence[Range]) -> bool:
     return any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for a in ones for b in others)
 
@@ -62,7 +67,7 @@ class RecordReplay:
         """Run by `t_start`, ties in the given order. Tied records that share no bytes run together."""
         records = list(records)
         for record in records:
-            if not isinstance(record, OpRecord) or not math.isfinite(record.t_start):
+            if not isinstance(record, OpRecord) or not _is_time(record.t_start):
                 raise InputError(f"the log must hold OpRecords with a finite t_start, not {record!r}.")
         records.sort(key=lambda record: record.t_start)
         for _, tied in itertools.groupby(records, lambda record: record.t_start):
@@ -136,6 +141,7 @@ class RecordReplay:
         wanted = as_dtype(params.get("dtype_out") or given)
         inputs = [(params[f"src_{side}_addr"], tuple(params[f"shape_{side}"])) for side in "ab"]
         target, shape = params["dst_addr"], tuple(params["shape_out"])
+        _check_product(inputs[0][1], inputs[1][1], shape)
         self._note(inputs[0][1][-1], given.name, summed.name, wanted.name)
 
         def run() -> None:
@@ -157,7 +163,9 @@ class RecordReplay:
         name = str(params.get("op", record.op_name))
         inputs = list(zip(params["input_addrs"], map(tuple, params["input_shapes"]), strict=True))
         target, shape, axis = params["dst_addr"], tuple(params["shape_out"]), params.get("axis")
-        function = _meaning(_SYNONYMS.get(name, name), len(inputs), axis, dtype)
+        # A wider result is worked out at its own width, so a sum of i8 into i32 does not wrap.
+        working = wanted if wanted.itemsize > dtype.itemsize and wanted.is_float >= dtype.is_float else dtype
+        function = _meaning(_SYNONYMS.get(name, name), len(inputs), axis, working)
         largest = max((math.prod(sizes) for _, sizes in inputs), default=1)
         self._note(max(2, largest // max(math.prod(shape), 1)), dtype.name, wanted.name)
 
@@ -166,6 +174,7 @@ class RecordReplay:
             if name == "where":  # the condition may be bools, or numbers of the op's own dtype
                 dtypes[0] = (self.store.layout(space, inputs[0][0]) or ((), dtype))[1]
             operands = [self._read(space, *source, found) for source, found in zip(inputs, dtypes)]
+            operands[name == "where" :] = [convert(x, working) for x in operands[name == "where" :]]
             self._write(space, target, convert(function(*operands), wanted).reshape(shape), wanted)
 
         reads = [_range(space, *source, dtype) for source in inputs]
@@ -252,6 +261,11 @@ def _range(space: str, address: int, shape: Sequence[int], dtype: DType) -> Rang
     return space, address, address + math.prod(shape) * dtype.itemsize
 
 
+def _check_product(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...]) -> None:
+    if len(a) == len(b) == 2 and (a[1] != b[0] or (len(out) == 2 and out != (a[0], b[1]))):
+        raise InputError(f"shape_a {a} times shape_b {b} does not give shape_out {out}.")
+
+
 def _meaning(name: str, arity: int, axis: int | None, dtype: DType) -> Callable[..., Array]:
     """The function behind a hand-written math record, on arrays without a program axis."""
     if name in ("max", "min") and arity == 2:
@@ -270,6 +284,9 @@ def _meaning(name: str, arity: int, axis: int | None, dtype: DType) -> Callable[
             raise InputError(f"'{name}' takes {function.nin} inputs, not {arity}.")
         result = BOOL if name in _COMPARISONS else dtype
         return lambda *xs: evaluate(name, [np.atleast_1d(x) for x in xs], {}, result)
+
+    if arity != 1 or not isinstance(axis, Integral | None):
+        raise InputError(f"'{name}' takes one input, and an axis that is None or one whole number.")
 
     def along(x: Array) -> Array:
         x = x.reshape(-1) if axis is None else x

@@ -1,5 +1,6 @@
 """Seeded inputs. They are made only when something needs their values."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ _CHUNK = 1 << 18
 
 @dataclass(frozen=True)
 class Uniform:
-    """Values in `low <= x < high`, the same for the same `seed` on every host."""
+    """Values in `low <= x < high`, then rounded to the dtype; the same for the same `seed` on every host."""
 
     seed: tuple[int, ...]
     shape: tuple[int, ...]
@@ -27,20 +28,27 @@ class Uniform:
             raise InputError(
                 f"random {self.dtype} values need low < high within its range, not {self.low} and {self.high}."
             )
+        if not self.dtype.is_float and math.ceil(self.low) >= self.high:
+            raise InputError(f"no whole number lies in {self.low} <= x < {self.high}. Widen the range.")
 
     def __call__(self) -> Array:
         generator, dtype = np.random.default_rng(self.seed), self.dtype
         if not dtype.is_float:
             held = np.uint8 if dtype is BOOL else dtype.storage
-            return generator.integers(int(self.low), int(self.high), self.shape, held).view(dtype.storage)
+            return generator.integers(math.ceil(self.low), math.ceil(self.high), self.shape, held).view(
+                dtype.storage
+            )
         stored = np.empty(self.shape, dtype.storage)
         flat = stored.reshape(-1)
         for first in range(0, flat.size, _CHUNK):
             values = generator.random(
                 min(_CHUNK, flat.size - first), np.float64 if dtype is F64 else np.float32
             )
-            values *= self.high - self.low
-            values += self.low
+            if self.high - self.low > float(np.finfo(values.dtype).max):
+                values = values * self.high + (1 - values) * self.low
+            else:
+                values *= self.high - self.low
+                values += self.low
             flat[first : first + _CHUNK] = encode(convert(values, dtype), dtype)
         return stored
 

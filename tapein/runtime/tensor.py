@@ -134,10 +134,12 @@ class Tensor:
         view = replace(
             self.layout, shape=tuple(shape), strides=tuple(strides), offset=self.layout.offset + offset
         )
+        if len(shape) != len(strides) or min(shape, default=0) < 0:
+            raise InputError(
+                f"a view needs a stride for each size, and no negative size, not {shape} and {strides}."
+            )
         low, high = view.reach
-        if len(shape) != len(strides) or (
-            view.size and (low < 0 or high * self.itemsize > view.buffer.nbytes)
-        ):
+        if view.size and (low < 0 or high * self.itemsize > view.buffer.nbytes):
             raise InputError(
                 f"a view of shape {shape} and strides {strides} does not lie inside '{self.name}'."
             )
@@ -146,6 +148,11 @@ class Tensor:
     def __getitem__(self, index: Any) -> "Tensor":
         items = list(index) if isinstance(index, tuple) else [index]
         named = sum(item is not None and item is not ... for item in items)
+        if sum(item is ... for item in items) > 1 or not all(map(_is_basic_index, items)):
+            raise InputError(
+                f"a view of '{self.name}' takes whole numbers, slices, None and one ellipsis, not {index!r}. "
+                "To pick values in other ways, index its .data."
+            )
         if named > self.ndim:
             raise IndexError(f"too many indices for '{self.name}', of shape {self.shape}.")
         gap = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -153,6 +160,8 @@ class Tensor:
         axes, kept, offset = iter(zip(self.shape, self.strides)), [], 0
         for item in items:
             size, stride = (1, 0) if item is None else next(axes)
+            if item is not None and not isinstance(item, slice) and not -size <= item < size:
+                raise IndexError(f"index {item} is outside '{self.name}', of shape {self.shape}.")
             chosen = range(size)[
                 slice(None) if item is None else item if isinstance(item, slice) else operator.index(item)
             ]
@@ -164,14 +173,19 @@ class Tensor:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def _axis(self, axis: int) -> int:
+        if not -self.ndim <= axis < self.ndim:
+            raise InputError(f"'{self.name}', of shape {self.shape}, has no axis {axis}.")
+        return axis % self.ndim
+
     def permute(self, *axes: Any) -> "Tensor":
-        order = [axis % self.ndim for axis in (axes[0] if isinstance(axes[0], tuple | list) else axes)]
+        order = [self._axis(x) for x in (axes[0] if axes and isinstance(axes[0], tuple | list) else axes)]
         if sorted(order) != list(range(self.ndim)):
             raise InputError(f"{axes} is not an order of the {self.ndim} axes of '{self.name}'.")
         return self.as_strided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
 
     def transpose(self, one: int = -2, other: int = -1) -> "Tensor":
-        order = list(range(self.ndim))
+        order, one, other = list(range(self.ndim)), self._axis(one), self._axis(other)
         order[one], order[other] = order[other], order[one]
         return self.permute(order)
 
@@ -180,7 +194,8 @@ class Tensor:
         return self.permute(list(reversed(range(self.ndim)))) if self.ndim else self
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Tensor":
-        if np.broadcast_shapes(self.shape, shape) != tuple(shape):
+        pairs = zip(reversed(self.shape), reversed(shape))
+        if len(shape) < self.ndim or any(size not in (1, wanted) for size, wanted in pairs):
             raise InputError(f"'{self.name}', of shape {self.shape}, does not broadcast to {shape}.")
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides))
         return self.as_strided(shape, (0,) * (len(shape) - self.ndim) + strides)
@@ -208,6 +223,11 @@ class Tensor:
         values = self.numpy()
         with np.errstate(all="ignore"):
             return f"{head}, data=[min {values.min():.4g}, mean {values.mean(dtype=np.float64):.4g}, max {values.max():.4g}])"
+
+
+def _is_basic_index(item: Any) -> bool:
+    is_number = hasattr(item, "__index__") and not isinstance(item, bool) and not np.ndim(item)
+    return is_number or item is None or item is ... or isinstance(item, slice)
 
 
 def _regrouped(view: TensorView, shape: tuple[int, ...]) -> tuple[int, ...] | None:

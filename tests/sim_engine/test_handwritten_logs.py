@@ -119,3 +119,22 @@ def test_independent_ops_at_one_timestamp_run_on_threads(monkeypatch):
 def test_a_bad_record_is_named(record, message):
     with pytest.raises(InputError, match=message):
         replay([record], np.ones(4, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "wider", "total"),
+    [(np.full(4, 100, np.int8), "i8", "i32", 400), (np.array([2048, 1], np.float16), "f16", "f32", 2049)],
+)
+def test_a_sum_into_a_wider_type_is_kept_in_it(values, dtype, wider, total):
+    record = math(0, "sum", [0], 0x100, values.shape, (1,), dtype=dtype)
+    record.params["dtype_out"] = wider
+    assert replay([record], values)[1].read("tcm", 0x100).tolist() == [total]
+
+
+def test_a_transposed_result_shape_and_a_key_given_as_text_are_refused():
+    record = gemm(0, 0, 0x10000, 0x20000, (2, 4, 3))
+    record.params["shape_out"] = (4, 2)
+    with pytest.raises(InputError, match=r"does not give shape_out \(4, 2\)"):
+        replay([record], np.ones((2, 3), np.float16), np.ones((3, 4), np.float16))
+    with pytest.raises(InputError, match="keyed by space and address"):
+        replay([])[0].verify({"hbm:0x0": np.ones(1)})
