@@ -92,9 +92,9 @@ class _Judge:
         if ahead is None:
             return "order", 0
         blocker = self._held_by(ahead)
-        if self.ops[ahead].name == "load" and blocker is not None:
-            if self._reason_for(ahead, blocker)[0] == "buffers":
-                return "buffers", 0
+        assert blocker is not None
+        if self.ops[ahead].name == "load" and self._reason_for(ahead, blocker)[0] == "buffers":
+            return "buffers", 0
         return "order", self.ops[ahead].site.line
 
     def _reason_for(self, load: int, blocker: int) -> tuple[str, int]:
@@ -103,9 +103,10 @@ class _Judge:
             return "address", self._loaded_origin(other).site.line
         if other.is_sync or other.name == "atomic":
             return "semaphore", other.site.line
-        if other.name == "store" and all(addresses[x] != addresses[load] for x in other.sources):
-            if op.access and other.access and op.access.tensor.buffer is other.access.tensor.buffer:
-                return "store", other.site.line
+        same_tensor = op.access and other.access and op.access.tensor.buffer is other.access.tensor.buffer
+        held_the_room = any(addresses[x] == addresses[load] for x in other.sources)
+        if other.name == "store" and same_tensor and not held_the_room:
+            return "store", other.site.line
         return "buffers", 0
 
     def _loaded_origin(self, op: Op) -> Op:

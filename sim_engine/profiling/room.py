@@ -20,7 +20,7 @@ class Variable:
 
     name: str
     file: str
-    line: int
+    line: int  # the first that assigns it
     shape: tuple[int, ...]
     dtype: str
     space: str  # "tcm" or "registers"
@@ -76,17 +76,18 @@ def variables(launch: Launch) -> list[Variable]:
     alike = defaultdict(list)
     for position, index in enumerate(values):
         op, space = ops[index], "registers" if placement.in_registers[index] else "tcm"
-        name = op.label or f"({op.name})"
-        alike[name, op.site.file, op.site.line, op.shape, op.dtype.name, space].append(position)
+        # A variable that several lines assign in turn is one variable, but each load has its own buffers.
+        line = op.site.line if op.name == "load" or not op.label else 0
+        alike[op.label or f"({op.name})", op.site.file, line, op.shape, op.dtype.name, space].append(position)
     found = []
-    for key, positions in alike.items():
+    for (name, file, _, shape, dtype, space), positions in alike.items():
         op = ops[values[positions[0]]]
         changes = sorted([*((born[x], 1) for x in positions), *((dead[x], -1) for x in positions)])
         buffers = max(int(np.cumsum([change for _, change in changes]).max()), 1)
         if op.name == "load":  # its stages are set aside even if they are never all full
             addresses = {int(placement.addresses[values[x]]) for x in positions}
             buffers = max(buffers, min(len(addresses), op.site.stages or placement.stages))
-        found.append(Variable(*key, buffers, buffers * op.nbytes))
+        found.append(Variable(name, file, op.site.line, shape, dtype, space, buffers, buffers * op.nbytes))
     return sorted(found, key=lambda x: (-x.nbytes, x.line))
 
 

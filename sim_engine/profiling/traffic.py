@@ -6,11 +6,12 @@ from ..op_log import Launch
 from ..rounding import Array
 from .op_table import spread
 
+PATHS = ("HBM read", "HBM write", "DMA read", "DMA write")
 _CELLS_AT_ONCE = 1 << 20
 
 
 def bytes_in_time(launch: Launch, zero_ps: float, bin_ps: float, bins: int) -> Array:
-    """By chip in rising order, path and bin. The paths are HBM reads and writes, then DMA reads and writes.
+    """By chip in rising order, then each of `PATHS`, then bin.
 
     The launch starts at `zero_ps`. A transfer's bytes are spread evenly from its issue to its end, and
     count for the chip that issued it.

@@ -101,7 +101,7 @@ def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
                 if timed.time_ns == result.time_ns:
                     needs_values = False
                     return timed
-            needs_values = True
+            needs_values = getattr(result, "result", result).engine.phase2_s > 0
         return job(chip=chip, verify_data=needs_values, **plain)
 
     return run

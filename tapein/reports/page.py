@@ -78,6 +78,11 @@ def page(title: str, *body: object, style: str = "") -> Html:
     return Html("<!doctype html>\n" + tag("html", head, tag("body", *body), lang="en") + "\n")
 
 
-def write_page(path: StrPath, document: Html) -> None:
+def write_page(path: StrPath, document: Html, scripts: Iterable[bytes] = ()) -> None:
+    """`scripts` are programs of our own. They can be megabytes, so they are never copied into the text."""
+    body, end, tail = document.rpartition("</body>")
     with write_atomically(path) as file:
-        file.write(document.encode(errors="replace"))
+        file.write(body.encode(errors="replace"))
+        for script in scripts:
+            file.writelines([b"<script>", script, b"</script>"])
+        file.write((end + tail).encode(errors="replace"))

@@ -49,7 +49,9 @@ def label(text: str, most: int = 60) -> str:
 
 def embedded(data: object, kind: str) -> Html:
     """JSON that no name can break out of."""
-    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False).replace(
+        "<", "\\u003c"
+    )
     return tag("script", Html(text), type="application/json", class_=kind)
 
 
@@ -116,8 +118,8 @@ def roofline(results: Sequence["LaunchResult"], launches: Sequence[Launch], chip
         }
     )
     axes = {
-        "xaxis": axis("FLOP per byte of HBM traffic", type="log", dtick=1),
-        "yaxis": axis("TFLOP/s", type="log", dtick=1),
+        "xaxis": axis("FLOP per byte of HBM traffic", type="log", dtick="D2", minorloglabels="complete"),
+        "yaxis": axis("TFLOP/s", type="log", dtick="D2", minorloglabels="complete"),
     }
     return {"data": data, "layout": {"height": 300, **axes}}
 

@@ -117,6 +117,8 @@ def _grid(percent: dict[str, float], node: str) -> Figure:
         cell = tuple(a + b if abs(a - b) <= 1 else 2 * max(a, b) + 1 for a, b in zip(source, target))
         if not values[cell] >= percent[name]:
             values[cell], names[cell] = percent[name], label(name.replace(">", " to "))
+    wraps = [int(not np.isnan(edge).all()) for edge in (values[-1], values[:, -1])]
+    values, names = (x[: 2 * rows - 1 + wraps[0], : 2 * cols - 1 + wraps[1]] for x in (values, names))
     axes = {"xaxis": _counting(f"column of {node}s", cols, 2), "yaxis": _counting("row", rows, 2)}
     figure = _heat_map(values, names, min(110 + 60 * rows, 620), **axes)
     row, col = (2 * np.indices((rows, cols)).reshape(2, -1)).tolist()

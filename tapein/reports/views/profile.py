@@ -35,6 +35,8 @@ _PREFETCH = {
 _RESIDENCY = {
     "grid": "the grid, which has no more",
     "cooperation": "its programs taking turns at atomics",
+    "programs_per_pe": "the launch's programs_per_pe",
+    "pe.max_programs": "the chip's pe.max_programs",
     "tcm": "the TCM",
     "registers": "the registers",
 }
@@ -71,14 +73,14 @@ class KernelProfile:
     def room(self) -> str:
         taken = [f"{format_bytes(self.tcm_bytes)} of TCM"]
         taken += [f"{format_bytes(self.register_bytes)} of registers"] * bool(self.register_bytes)
-        limit = _RESIDENCY.get(self.programs_limited_by, self.programs_limited_by)
+        limit = _RESIDENCY[self.programs_limited_by]
         return f"A program takes {' and '.join(taken)}. A PE runs {self.programs_per_pe} at once, limited by {limit}."
 
     def variable_table(self, most: int) -> tuple[list[str], list[list[object]]]:
         rows: list[list[object]] = [
             [
                 clipped(x.name, 40),
-                x.line,
+                clipped(place(x.file, x.line), 60),
                 f"{x.dtype} {format_shape(x.shape)}",
                 x.buffers,
                 format_bytes(x.nbytes),
@@ -92,7 +94,8 @@ class KernelProfile:
         waits_ns = {(x.file, x.line): x.wait_ns for x in self.lines}
         loads = sorted(self.prefetch, key=lambda x: -waits_ns[x.file, x.line])[:most]
         rows: list[list[object]] = [
-            [clipped(x.name, 40), x.line, x.stages, describe_prefetch(x)] for x in loads
+            [clipped(x.name, 40), clipped(place(x.file, x.line), 60), x.stages, describe_prefetch(x)]
+            for x in loads
         ]
         return ["load in a loop", "line", "stages", "prefetching is limited by"], rows
 

@@ -16,7 +16,7 @@ from sim_engine.profiling.op_table import distinct_launches
 from sim_engine.statistics import combine
 from sim_engine.units import format_ns, plural
 
-from ..page import Html, join, note, page, section, table, tag, write_page
+from ..page import Html, note, page, section, table, tag, write_page
 from ..verdict import NAMES
 from . import charts, heat_maps
 from .charts import chart, embedded
@@ -40,8 +40,15 @@ def check_report_path(path: StrPath) -> None:
     check_writable(path)
     if not os.fspath(path).lower().endswith((".html", ".htm")):
         raise InputError(f"cannot write a report to {path}: its name must end with .html.")
-    if importlib.util.find_spec("plotly") is None:
+    _plotly_bundle()
+
+
+def _plotly_bundle() -> Path:
+    """Found without importing plotly, which would take longer than the rest of a small report."""
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
         raise InputError("a report needs plotly. Install it with: pip install 'tapein[report]'.")
+    return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 
 def write_report(
@@ -54,40 +61,34 @@ def write_report(
 ) -> None:
     """`verdict` is the text that the run prints."""
     check_report_path(path)
-    from plotly.offline import get_plotlyjs
-
     headline, _, rest = clipped(verdict, _MOST_TEXT).partition("\n")
+    headline = clipped(headline, 300)
     timed = [x for x in launches if x.time_ns]
     timeline = Timeline(timed) if timed else None
-    sections = _Performance(result, timed, profile).sections() if timed else {}
+    sections = _Performance(result, timed, profile, _MOST_KERNELS).sections() if timed else {}
     if what_if and what_if.changes:
         sections["What if"] = [table(*what_if.table()), note(what_if.method)]
     sections |= {"Findings": _findings(result), "Verification": _verification(result)}
     overview = embedded(timeline.overview(), "overview") if timeline else ""
-    programs = (get_plotlyjs(), (_HERE / "report.js").read_text("utf-8")) if timed else ()
-    scripts = join(tag("script", Html(text)) for text in programs)
+    scripts = [file.read_bytes() for file in (_plotly_bundle(), _HERE / "report.js") if timed]
 
-    def document(ops: Html | str = "") -> Html:
+    def document(ops: str = "") -> Html:
+        links = (tag("a", title, href="#" + title.lower().replace(" ", "-")) for title in sections)
         parts = [section(title, *content) for title, content in sections.items()]
-        links = tag(
-            "nav", *(tag("a", title, href="#" + title.lower().replace(" ", "-")) for title in sections)
-        )
-        top = tag("h1", clipped(headline, 300)), *_verdict(rest), links
-        return page(
-            clipped(headline, 300),
-            *top,
-            *parts,
-            overview,
-            ops,
-            scripts,
-            style=(_HERE / "report.css").read_text("utf-8"),
-        )
+        body = tag("h1", headline), *_verdict(rest), tag("nav", *links), *parts, overview, ops
+        return page(headline, *body, style=(_HERE / "report.css").read_text("utf-8"))
 
-    if timeline is None:
-        return write_page(path, document())
-    ops, count = timeline.single_ops(MOST_BYTES - len(document().encode(errors="replace")))
-    sections["Timeline"] = _timeline(timeline, count)
-    write_page(path, document(embedded(ops, "ops")))
+    def room_bytes() -> int:
+        return MOST_BYTES - len(document().encode(errors="replace")) - sum(map(len, scripts))
+
+    ops = ""
+    if timeline:
+        if (room := room_bytes()) < 0:  # only very long sources come to this
+            sections |= _Performance(result, timed, profile, 1).sections()
+            room = room_bytes()
+        columns, count = timeline.single_ops(room)
+        sections["Timeline"], ops = _timeline(timeline, count), embedded(columns, "ops")
+    write_page(path, document(ops), scripts)
 
 
 def _verdict(text: str) -> Iterator[Html]:
@@ -114,8 +115,10 @@ def _timeline(timeline: Timeline, count: int) -> list[object]:
 
 
 class _Performance:
-    def __init__(self, result: "BenchResult", launches: list[Launch], profile: Profile) -> None:
-        self.result, self.profile, self.kernels = result, profile, profile.kernels[:_MOST_KERNELS]
+    def __init__(
+        self, result: "BenchResult", launches: list[Launch], profile: Profile, most_kernels: int
+    ) -> None:
+        self.result, self.profile, self.kernels = result, profile, profile.kernels[:most_kernels]
         self.chip, self.counted = Chip.model_validate(result.about["chip"]), distinct_launches(launches)
 
     def sections(self) -> dict[str, list[object]]:

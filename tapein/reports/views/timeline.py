@@ -4,7 +4,7 @@ Each launch in the log appears once, whatever number of launches it stands for.
 """
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class Timeline:
         self.kinds: dict[str, int] = {}
         self.ops: list[list[Array]] = []
         self.op_count = self.kept = 0
+        self._last: tuple[object, list[OpTable]] = None, []
         # The launches that count most get their single ops first.
         order = sorted(range(len(launches)), key=lambda i: -launches[i].time_ns)
         for done, index in enumerate(order):
@@ -63,7 +64,7 @@ class Timeline:
         moved = bytes_in_time(launch, offset_ps, self.bin_ps, bins)[:, :2].sum(axis=(0, 1))
         self.means[2, window] += moved / (self.bin_ps / PS_PER_NS * timing.hbm_bytes_per_ns)
         shown = []
-        for table in op_tables(launch):
+        for table in self._tables(launch):
             # Transfers overlap, so each counts only from when the earlier ones have ended.
             start_ps = np.maximum(table.start_ps, free_before(table.track, table.end_ps))
             start, end = (
@@ -81,6 +82,14 @@ class Timeline:
                 shown.append(table.select(rows))
         if shown:
             self._keep(launch, shown, zero_ps)
+
+    def _tables(self, launch: Launch) -> Iterable[OpTable]:
+        """Launches that share a timing take equally long, so they come one after another."""
+        if launch.kernel.op_count > _MOST_OPS:
+            return op_tables(launch)
+        if self._last[0] is not launch.timing:
+            self._last = launch.timing, list(op_tables(launch))
+        return self._last[1]
 
     def _keep(self, launch: Launch, tables: list[OpTable], zero_ps: float) -> None:
         """As many of the launch's first ops as there is room for."""

@@ -1,5 +1,6 @@
 """`--trace`: a file for Perfetto, with a process for each PE and a track for each of its units."""
 
+import bisect
 import contextlib
 import gzip
 import json
@@ -14,10 +15,7 @@ import numpy as np
 from sim_engine.errors import InputError
 from sim_engine.files import StrPath, check_writable, write_atomically
 from sim_engine.op_log import Launch
-from sim_engine.profiling.critical_path import critical_path
-from sim_engine.profiling.op_table import OpTable, lanes, op_tables, templates, used_pes
-from sim_engine.profiling.room import tcm_in_use
-from sim_engine.profiling.traffic import bytes_in_time
+from sim_engine.profiling.op_table import OpTable, distinct_launches, lanes, templates, used_pes
 from sim_engine.progress import report_progress
 from sim_engine.rounding import Array
 from sim_engine.tensors import pe_name
@@ -27,10 +25,11 @@ from sim_engine.units import PS_PER_NS, format_ns, format_shape, plural
 from . import trace_events as events
 from .sources import place
 from .trace_filter import TraceFilter
+from .trace_launch import SMALL_OPS, TracedLaunch
 
 FORMAT_VERSION = 1
 MOST_SLICES = 2_000_000  # Perfetto needs about 1 GB of a browser's memory for each million
-_MOST_SAMPLES = 256  # of a counter, in one launch
+_MOST_REMEMBERED = 128
 # Process and thread numbers, which are also their order on the screen.
 _RUN, _FIRST_CHIP, _FIRST_PE = 1, 2, 100
 _LAUNCHES, _PATH = 1, 2
@@ -91,9 +90,10 @@ class _TraceMaker:
         self.op_slices = events.OpSlices()
         self.tracks: dict[tuple[int, int], str] = {}
         self.chips: set[int] = set()
+        self._remembered: dict[int, TracedLaunch] = {}  # by the id of a timing
 
     def _choose_pes(self, wanted: TraceFilter) -> Array:
-        used = np.unique(np.concatenate([used_pes(launch) for launch in self.launches]))
+        used = np.unique(np.concatenate([used_pes(launch) for launch, _ in distinct_launches(self.launches)]))
         pes = used[[wanted.wants(*divmod(pe, self.per_chip)) for pe in used.tolist()]]
         if not len(pes):
             first, last = (pe_name(*divmod(int(pe), self.per_chip)) for pe in used[[0, -1]])
@@ -147,9 +147,21 @@ class _TraceMaker:
             if launch.repeat > 1:
                 name = f"{repeat + 1:,} of {launch.repeat:,}"
                 yield [events.one_slice(name, "launch", _RUN, _LAUNCHES, zero_ps, zero_ps + duration_ps, {})]
-            yield self._critical_path(launch, zero_ps)
-            yield self._programs(launch, zero_ps)
-            yield from self._ops_and_counters(launch, zero_ps)
+            traced = self._traced(launch)
+            yield self._critical_path(launch, traced, zero_ps)
+            yield self._programs(kernel.name, traced, zero_ps)
+            yield self._counters(traced, zero_ps)
+            heads = self.op_slices.heads(launch)
+            for table in traced.tables:
+                yield from self._ops(table, heads, zero_ps)
+
+    def _traced(self, launch: Launch) -> TracedLaunch:
+        traced = self._remembered.get(id(launch.timing)) or TracedLaunch(launch, self.pes)
+        if launch.kernel.op_count <= SMALL_OPS:
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                self._remembered.clear()
+            self._remembered[id(launch.timing)] = traced
+        return traced
 
     def _say_cut(self) -> None:
         note = f"It stops at {MOST_SLICES:,} ops. Choose fewer with --trace-pe or --trace-time."
@@ -158,10 +170,10 @@ class _TraceMaker:
     def _meets(self, start_ps: Any, end_ps: Any) -> Any:
         return (start_ps < self.end_ps) & ((end_ps > self.start_ps) | (start_ps >= self.start_ps))
 
-    def _critical_path(self, launch: Launch, zero_ps: float) -> list[str]:
+    def _critical_path(self, launch: Launch, traced: TracedLaunch, zero_ps: float) -> list[str]:
         ops, found = templates(launch), []
         self.tracks[_RUN, _PATH] = "critical path"
-        path = [x for x in critical_path(launch) if self._meets(zero_ps + x.start_ps, zero_ps + x.end_ps)]
+        path = [x for x in traced.path if self._meets(zero_ps + x.start_ps, zero_ps + x.end_ps)]
         for start_ps, end_ps, cause, template, pe, _ in path[: MOST_SLICES // 10]:
             name, args = "launch overhead" if pe < 0 else "dispatch", {"cause": cause}
             if template >= 0:
@@ -172,49 +184,42 @@ class _TraceMaker:
             )
         return found
 
-    def _programs(self, launch: Launch, zero_ps: float) -> list[str]:
-        found: list[str] = []
-        kernel = launch.kernel
-        for group, timing in zip(kernel.groups, launch.timing.groups):
-            begin_ps = timing.begin_ps + zero_ps
-            end_ps = np.maximum(timing.end_ps.max(axis=1, initial=0) + zero_ps, begin_ps)
-            rows = np.flatnonzero(np.isin(timing.pe, self.pes) & self._meets(begin_ps, end_ps))[
-                : MOST_SLICES // 2
-            ]
-            ids = np.unravel_index(group.programs[rows] % math.prod(kernel.grid), kernel.grid, order="F")
-            columns = (x[rows].tolist() for x in (group.programs, timing.pe, timing.slot, begin_ps, end_ps))
-            for program, pe, slot, begin, end, *indices in zip(*columns, *(x.tolist() for x in ids)):
-                track = _FIRST_PE + pe, _FIRST_SLOT + slot
-                self.tracks[track] = f"program slot {slot}"
-                args = {"program": program, "program_id": ",".join(map(str, indices))}
-                found.append(events.one_slice(kernel.name, "program", *track, begin, end, args))
+    def _programs(self, name: str, traced: TracedLaunch, zero_ps: float) -> list[str]:
+        found, programs = [], traced.programs
+        rows = np.flatnonzero(self._meets(programs.begin_ps + zero_ps, programs.end_ps + zero_ps))
+        head = f'{{"ph":"X","name":{json.dumps(name)},"cat":"program"'
+        for pe, slot, begin_ps, end_ps, number, ids in zip(
+            *(x[rows[: MOST_SLICES // 2]].tolist() for x in programs)
+        ):
+            pid, tid = _FIRST_PE + pe, _FIRST_SLOT + slot
+            self.tracks[pid, tid] = f"program slot {slot}"
+            args = f'"args":{{"program":{number},"program_id":"{str(ids)[1:-1]}"}}'
+            found.append(
+                f'{head},"pid":{pid},"tid":{tid},{events.span(zero_ps + begin_ps, zero_ps + end_ps)},{args}}}'
+            )
         return found
 
-    def _ops_and_counters(self, launch: Launch, zero_ps: float) -> Iterator[list[str]]:
-        duration_ps, heads = launch.timing.duration_ps, self.op_slices.heads(launch)
-        ops_per_pe = launch.kernel.op_count // launch.timing.pe_count
-        bins = max(min(_MOST_SAMPLES, ops_per_pe * 2, int(duration_ps / PS_PER_NS / 2)), 1)
-        for table in op_tables(launch, self.pes):
-            rows = np.flatnonzero(self._meets(table.start_ps + zero_ps, table.end_ps + zero_ps))
-            if len(rows) > (room := MOST_SLICES - self.written.slices):
-                rows = np.sort(rows[np.argsort(table.start_ps[rows], kind="stable")[:room]])
-                self._say_cut()
-            self.written.slices += len(rows)
-            if len(rows):
-                yield from self._ops(table.select(rows), heads, zero_ps)
-        edges_ps = zero_ps + np.arange(bins + 1) * (duration_ps / bins)
-        shown = np.flatnonzero(self._meets(edges_ps, edges_ps + duration_ps / bins))
-        pes = np.intersect1d(self.pes, used_pes(launch))
-        for pe, peaks in zip(pes.tolist(), tcm_in_use(launch, pes, bins)):
-            yield events.counter(
-                "TCM in use", "bytes", _FIRST_PE + pe, edges_ps[shown], np.append(peaks, 0).astype(int)[shown]
-            )
-        for (chip, name), moved in _traffic(launch, bins).items():
-            self.chips.add(chip)
-            rates = np.append(moved * (bins * PS_PER_NS / (duration_ps or 1.0)), 0).round(1)
-            yield events.counter(name, "GB/s", _FIRST_CHIP + chip, edges_ps[shown], rates[shown])
+    def _counters(self, traced: TracedLaunch, zero_ps: float) -> list[str]:
+        found = []
+        self.chips.update(counter.owner for counter in traced.chip_counters)
+        for first_pid, counters in ((_FIRST_PE, traced.pe_counters), (_FIRST_CHIP, traced.chip_counters)):
+            for name, unit, owner, changes in counters:
+                # The value that holds when the window opens is set at that moment.
+                first = max(bisect.bisect_right(changes, (self.start_ps - zero_ps, math.inf)) - 1, 0)
+                stop = bisect.bisect_left(changes, (self.end_ps - zero_ps, 0))
+                shown = [(max(zero_ps + time_ps, self.start_ps), x) for time_ps, x in changes[first:stop]]
+                found += events.counter(name, unit, first_pid + owner, shown)
+        return found
 
     def _ops(self, table: OpTable, heads: list[str], zero_ps: float) -> Iterator[list[str]]:
+        rows = np.flatnonzero(self._meets(table.start_ps + zero_ps, table.end_ps + zero_ps))
+        if len(rows) > (room := MOST_SLICES - self.written.slices):
+            rows = np.sort(rows[np.argsort(table.start_ps[rows], kind="stable")[:room]])
+            self._say_cut()
+        if not len(rows):
+            return
+        table = table.select(rows) if len(rows) < len(table) else table
+        self.written.slices += len(rows)
         start_ns, end_ns = events.whole_ns(table.start_ps + zero_ps), events.whole_ns(table.end_ps + zero_ps)
         pid, tid, moving = (
             table.pe + _FIRST_PE,
@@ -234,12 +239,3 @@ class _TraceMaker:
 
 def _end_ps(launch: Launch) -> float:
     return launch.start_ps + launch.timing.duration_ps * launch.repeat
-
-
-def _traffic(launch: Launch, bins: int) -> dict[tuple[int, str], Array]:
-    moved = bytes_in_time(launch, 0.0, launch.timing.duration_ps / bins or 1.0, bins)
-    return {
-        (chip, name): row
-        for chip, rows in zip(sorted(launch.kernel.chips), moved)
-        for name, row in zip(("HBM read", "HBM write", "DMA read", "DMA write"), rows)
-    }

@@ -21,9 +21,9 @@ _MOST_TEXT = 160
 _EVENTS_AT_ONCE = 1 << 14
 
 
-def whole_ns(time_ps: Array | float) -> Array:
+def whole_ns(time_ps: Array) -> Array:
     """Perfetto rounds `ts` and `dur` apart, which makes neighbours overlap unless both ends are whole already."""
-    return np.asarray(np.rint(np.divide(time_ps, PS_PER_NS)))
+    return np.rint(time_ps / PS_PER_NS)
 
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -38,22 +38,21 @@ def naming(kind: str, name: str, pid: int, tid: int = 0) -> list[str]:
     ]
 
 
+def span(start_ps: float, end_ps: float) -> str:
+    start_ns, end_ns = round(start_ps / PS_PER_NS), round(end_ps / PS_PER_NS)
+    return f'"ts":{start_ns / _NS_PER_US},"dur":{(end_ns - start_ns) / _NS_PER_US}'
+
+
 def one_slice(
     name: str, category: str, pid: int, tid: int, start_ps: float, end_ps: float, args: dict[str, Any]
 ) -> str:
-    start, end = round(start_ps / PS_PER_NS), round(end_ps / PS_PER_NS)
-    times = {"ts": start / _NS_PER_US, "dur": (end - start) / _NS_PER_US}
-    return _encode({"ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, **times, "args": args})
+    head = _encode({"ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, "args": args})
+    return f"{head[:-1]},{span(start_ps, end_ps)}}}"
 
 
-def counter(name: str, key: str, pid: int, times_ps: Array, values: Array) -> list[str]:
-    """An event for each change."""
-    changes = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+def counter(name: str, key: str, pid: int, changes: Sequence[tuple[float, float]]) -> list[str]:
     head = f'{{"ph":"C","name":"{name}","pid":{pid},"tid":0,"ts":'
-    times_us = (whole_ns(times_ps[changes]) / _NS_PER_US).tolist()
-    return [
-        f'{head}{ts},"args":{{"{key}":{value}}}}}' for ts, value in zip(times_us, values[changes].tolist())
-    ]
+    return [f'{head}{round(ps / PS_PER_NS) / _NS_PER_US},"args":{{"{key}":{x}}}}}' for ps, x in changes]
 
 
 def op_name(op: Op) -> str:
