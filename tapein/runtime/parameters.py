@@ -92,7 +92,9 @@ def _checked(where: str, value: Any, hint: Any, default: Any) -> Any:
     problems = []
     for candidate in candidates:
         try:
-            return adapter.validate_python((candidate,))[0]
+            checked = adapter.validate_python((candidate,))[0]
+            if not (isinstance(value, str) and isinstance(candidate, bool)) or isinstance(checked, bool):
+                return checked  # the word "true" is not the number 1
         except ValidationError as error:
             problems.append(error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input "))
     raise InputError(

@@ -20,6 +20,7 @@ from .graph import Node
 
 Evaluate = Callable[[Node], Array]
 _LARGEST = 1 << 62
+_LATEST_STEERS = 8
 
 
 @dataclass(slots=True)
@@ -82,8 +83,10 @@ def _rule_for(node: Node) -> Callable[..., Any] | None:
 
 
 def _joined(one: tuple[Node, ...], other: tuple[Node, ...]) -> tuple[Node, ...]:
+    if not (one and other):
+        return one or other
     # A pointer that moves by a loaded step in every iteration would otherwise gather them all.
-    return tuple(dict.fromkeys(one + other))[-8:] if one and other else one or other
+    return tuple(sorted(dict.fromkeys(one + other), key=lambda leaf: leaf.number)[-_LATEST_STEERS:])
 
 
 def _raised(array: Array, rank: int) -> Array:

@@ -28,3 +28,8 @@ def test_random_values_keep_to_fractional_and_very_wide_ranges():
     assert np.isfinite(wide).all() and wide.min() < -1e38 and wide.max() > 1e38
     with pytest.raises(InputError, match="no whole number"):
         dev.random(4, "i32", 0.2, 0.8)
+
+
+def test_the_word_true_is_not_a_size():
+    with pytest.raises(InputError, match="rows = True"):
+        tapein.run("softmax", rows="True")

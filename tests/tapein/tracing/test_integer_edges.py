@@ -54,3 +54,14 @@ def test_a_pointer_past_64_bits_of_bytes_is_out_of_bounds():
     """
     out = np.zeros(2, np.int32)
     assert (kinds(launch(body, out=out)), out.tolist()) == (["out_of_bounds"], [1, 2])
+
+
+def test_each_hop_of_a_pointer_chase_waits_for_the_one_before():
+    def time_ns(step, hops):
+        body = f"at = 0\nfor _ in range({hops}):\n    at = {step}\ntl.store(out, at)"
+        return launch(body, x=np.full(1 << 16, 1024, np.int32), out=np.zeros(1, np.int32)).time_ns
+
+    step_first, step_last = "tl.load(x + at) + at", "at + tl.load(x + at)"
+    assert time_ns(step_first, 48) == time_ns(step_last, 48)
+    hop_ns = (time_ns(step_first, 8) - time_ns(step_first, 4)) / 4
+    assert time_ns(step_first, 48) > 0.8 * 48 * hop_ns
