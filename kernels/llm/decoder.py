@@ -50,7 +50,7 @@ class Decoder:
         return self._logits(h)
 
     def _run(self, name: str, operator: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        with self.net.dev.repeated(self.step.count):
+        with self.net.dev.repeated(self.step.repeat):
             return self.net.run(name, operator, *args, **kwargs)
 
     def _linear(self, name: str, x: Tensor, linear: Linear, **epilogue: Any) -> Tensor:
@@ -94,14 +94,22 @@ class Decoder:
     def _summed(self, half: Half, last_step: str, layer: int, h: Tensor, residual: Tensor | None) -> Tensor:
         if self.layout.chips == 1:
             return half(h, layer, self.shards[0], residual, None)
-        kernel = "moe" if last_step == "experts" else "gemm"
-        parts = self._on_each_chip(
-            h.shape, self.layout.output_dtype(kernel, f"layer{layer}.{last_step}", h.dtype)
-        )
+        dtypes = {
+            step: self.layout.output_dtype(
+                "moe" if step == "experts" else "gemm", f"layer{layer}.{step}", self.layout.dtype
+            )
+            for step in ("o", "experts" if self.model.experts else "down")
+        }
+        parts = self._on_each_chip(h.shape, dtypes[last_step])
         for shard in self.shards:
             with self.net.dev.repeated(int(not shard.chip)):
                 half(h, layer, shard, None if shard.chip else residual, parts[shard.chip])
-        return self._run(f"{last_step}_allreduce", allreduce, parts)[0]
+        if self.net.dev.verify_data or len(set(dtypes.values())) > 1:
+            return self._run("allreduce", allreduce, parts)[0]
+        if last_step == "o":  # for timing alone, the layer's second all-reduce stands for both
+            return parts[0]
+        with self.net.dev.repeated(2):
+            return self._run("allreduce", allreduce, parts)[0]
 
     def _on_each_chip(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         chips = self.layout.chips

@@ -15,8 +15,8 @@ from .passes import CHUNK_TOKENS, Job
 from .shards import Shard, most_chips, scaled, split
 
 LAYER_STEPS = (
-    *("attention_norm", "qkv", "rope", "kv_append", "attention", "o", "o_allreduce", "attention_output_norm"),
-    *("mlp_norm", "gate", "up", "down", "down_allreduce", "experts", "experts_allreduce", "mlp_output_norm"),
+    *("attention_norm", "qkv", "rope", "kv_append", "attention", "o", "allreduce", "attention_output_norm"),
+    *("mlp_norm", "gate", "up", "down", "experts", "mlp_output_norm"),
 )
 
 

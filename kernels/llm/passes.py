@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-CHUNK_TOKENS = 8192
+CHUNK_TOKENS = 4096
 """The most that one pass of the prefill takes, as in a server that bounds its activations."""
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 16
 
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
         return self.starts[0][0]
 
     @property
-    def count(self) -> int:
+    def repeat(self) -> int:
         return sum(count for _, count in self.starts)
 
 

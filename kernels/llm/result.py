@@ -56,7 +56,7 @@ class LanguageResult(ModelResult):
     @property
     def token_ids(self) -> list[int] | None:
         """The first sequence's new tokens."""
-        return self.generated and self.generated.ids[0, self.layout.job.prompt_tokens :].tolist()
+        return self.generated.ids[0, self.layout.job.prompt_tokens :].tolist() if self.generated else None
 
     @property
     def operators(self) -> list[StepResult]:

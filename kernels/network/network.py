@@ -77,7 +77,7 @@ class Network:
         Steps do not nest. Those of one name and phase add up.
         """
         dev, step = self.dev, StepResult(self._prefix + name, operator, self.phase, list(fused))
-        first = len(dev.engine.op_log.entries)
+        first = len(dev.engine.op_log.launches)
 
         def allocate(shape: tuple[int, ...], dtype: object) -> Tensor:
             tensor = self.activations.allocate(shape, dtype, step.name)
@@ -90,7 +90,7 @@ class Network:
         finally:
             dev.allocator = None
         if self.keep_log:
-            launches = [LaunchResult(x) for x in dev.engine.op_log.entries[first:] if hasattr(x, "kernel")]
+            launches = [LaunchResult(launch) for launch in dev.engine.op_log.launches[first:]]
         else:
             launches = dev.forget_launches()
         step.add((x.name for x in launches), (x.statistics for x in launches))
