@@ -10,7 +10,7 @@ from tapein import InputError, Tensor, cdiv, next_power_of_2
 from tapein.estimates import available_chip
 
 from .conv_kernels import conv2d_kernel, repack_weights_kernel
-from .gemm import KERNEL_TYPES, multiply, operand, resolve_step
+from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_product import Operand, Product
 from .gemm_tiles import Tiles, Wishes, rank_tiles
@@ -230,11 +230,21 @@ def _launch_windows(
     )
 
     def launch(tiles: Tiles) -> None:
-        conv2d_kernel[cdiv(pixels, tiles.block_m) * cdiv(filters, tiles.block_n), groups](
-            *(x, w, epilogue.viewed(lambda tensor: tensor[None]).argument, x.strides, w.strides),
-            *(out.shape[1:4], pixels, filters, channels, height, width, tiles.band, *window, packed),
+        splits, target = tiles.split_k, epilogue.viewed(lambda tensor: tensor[None])
+        if splits > 1:
+            target = Epilogue(x.device.empty((splits, *out.shape), step.accumulator, "partials"))
+        grid = cdiv(pixels, tiles.block_m) * cdiv(filters, tiles.block_n), groups, splits
+        span = cdiv(cdiv(product.k, tiles.block_k), splits) * tiles.block_k
+        conv2d_kernel[grid if splits > 1 else grid[:2]](
+            *(x, w, target.argument, x.strides, w.strides),
+            *(out.shape[1:4], pixels, filters, channels, height, width, span, tiles.band, *window, packed),
             *(KERNEL_TYPES[step.math], KERNEL_TYPES[step.accumulator]),
             **tiles.options,
         )
+        if splits > 1:
+            sum_partials(target.out, epilogue)
+            x.device.free(target.out)
 
-    x.device.choose(rank_tiles(available_chip(x.device), product, wishes._replace(split_k=1)), launch)
+    # A small image has too few tiles for the PEs, so they may share the channels.
+    wishes = wishes._replace(split_k=1 if packed or any(wishes[:3]) else None)
+    x.device.choose(rank_tiles(available_chip(x.device), product, wishes), launch)

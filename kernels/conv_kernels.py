@@ -20,6 +20,7 @@ def conv2d_kernel(
     channels: int,
     height: int,
     width: int,
+    span: int,
     band: int,
     WINDOW: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -33,12 +34,13 @@ def conv2d_kernel(
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """x is [group, image, y, x, channel] and w is [group, dy, dx, channel, filter]. The grid is tiles x groups.
+    """x is [group, image, y, x, channel] and w is [group, dy, dx, channel, filter]. The grid is tiles x groups x splits.
 
+    Each split sums `span` of the depth into an output of its own.
     A step takes a block of one tap's channels. With few channels, a `PACKED` step takes several taps.
     """
     first_pixel, first_col = tile_corner(pixels, filters, band, BLOCK_M, BLOCK_N)
-    group = tl.program_id(1).to(tl.int64)
+    group, split = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     pixel, cols = first_pixel + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
     image, out_y, out_x = unravel(pixel, pixel_shape)
     top, left = out_y * STRIDE[0] - PADDING[0], out_x * STRIDE[1] - PADDING[2]
@@ -46,10 +48,11 @@ def conv2d_kernel(
     in_m, in_n = pixel < pixels, cols < filters
     TAPS: tl.constexpr = WINDOW[0] * WINDOW[1]
     depth = channels * TAPS if PACKED else channels
+    first = split * span if span < depth else 0
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for tap in range(1 if PACKED else TAPS):
-        for start in range(0, depth, BLOCK_K):
-            at = start + tl.arange(0, BLOCK_K).to(tl.int64)[None, :]
+        for start in range(0, span, BLOCK_K):
+            at = first + start + tl.arange(0, BLOCK_K).to(tl.int64)[None, :]
             if PACKED and w_strides[3] > w_strides[2]:  # follow the weights' order, to load long runs
                 channel, dy, dx = unravel(at, (channels, *WINDOW))
             elif PACKED:
@@ -67,7 +70,7 @@ def conv2d_kernel(
             patch = tl.load(x + x_offsets, mask=seen, other=0)
             weights = tl.load(w + w_offsets.T, mask=in_n & (at < depth).T, other=0)
             total = accumulate(total, patch.to(MATH), weights.to(MATH))
-    finish(total, epilogue, (0, group), first_pixel, pixel_shape, pixels, cols, filters, PARTS)
+    finish(total, epilogue, (split, group), first_pixel, pixel_shape, pixels, cols, filters, PARTS)
 
 
 @tapein.jit
