@@ -25,4 +25,5 @@ def tolerance(tensor: Tensor, golden: np.ndarray, depth: int) -> dict[str, Any]:
     sizes = sizes[sizes < _MASKED] if sizes.size and not sizes.max() < _MASKED else sizes
     typical = math.sqrt(sizes @ sizes / max(sizes.size, 1))
     # Some channels are far larger than the typical one, and so are their errors.
-    return {"rtol": share, "atol": share * math.sqrt(typical * float(sizes.max(initial=0)))}
+    scale = math.sqrt(typical * float(sizes.max(initial=0)))
+    return {"rtol": share, "atol": share * scale + 2.0 ** (dtype.min_exponent - dtype.mantissa_bits)}

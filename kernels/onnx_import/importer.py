@@ -43,7 +43,9 @@ def import_graph(
         raise InputError(
             f"it has operators that are not supported: {listed}. docs/onnx.md shows how to add one."
         )
-    importer.graph.outputs = {x.name: _find(scope, x.name) for x in model.graph.output}
+    importer.graph.outputs = {
+        x.name: importer.written(x.name, _find(scope, x.name)) for x in model.graph.output
+    }
     return importer.graph
 
 
@@ -70,6 +72,7 @@ class _Importer:
         self.graph, self.weights, self.given = graph, weights, given
         self.unsupported: Counter[str] = Counter()
         self._names: Counter[str] = Counter()
+        self.makers: dict[str, Origin] = {}
 
     def add_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
         scope.update(
@@ -80,10 +83,19 @@ class _Importer:
                 self._unique(node.name or f"{node.op_type}_{len(self.graph.origins)}"), node.op_type
             )
             self.graph.origins.append(origin)
+            self.makers |= dict.fromkeys(node.output, origin)
             try:
                 self._add(node, scope, origin, self.graph.opset)
             except InputError as error:
                 raise InputError(f"node '{origin.name}' ({node.op_type}): {error}") from None
+
+    def written(self, name: str, value: Value) -> Value:
+        """An output needs memory of its own, even if it has been folded to a constant or an input."""
+        if not (value.size and name in self.makers and (value.is_constant or value in self.graph.inputs)):
+            return value
+        origin, copy = self.makers[name], Value(name, value.shape, value.dtype)
+        self.graph.nodes.append(Node(origin.name, "view", [value], [copy], {}, [origin]))
+        return copy
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1
@@ -94,6 +106,10 @@ class _Importer:
         names = [name for name in node.output if name]
         if node.domain not in STANDARD_DOMAINS or schema_of(node.op_type, opset) is None:
             outputs = self._refuse(".".join(filter(None, (node.domain, node.op_type))), names)
+        elif strange := [
+            x.name for x in node.attribute if x.name not in schema_of(node.op_type, opset).attributes
+        ]:
+            outputs = self._refuse(f"{node.op_type} (attribute '{strange[0]}')", names)
         elif _UNKNOWN in inputs or _UNKNOWN_CONSTANT in inputs:
             outputs = self._pass_over(node, inputs, names, opset)
         elif found := self._without_launch(node, inputs, scope, opset):
@@ -128,7 +144,8 @@ class _Importer:
         if operator == "Constant" and isinstance(attributes.get("value"), onnx.TensorProto):
             return [self.weights.constant(node.output[0], attributes["value"])], "a constant"
         if first is not None and _does_nothing(node, inputs, attributes):
-            return [first], "its input"
+            kept = Value("mask", first.shape, "bool", lambda: np.ones(first.shape, bool))  # Dropout's
+            return [first, kept], "its input"
         if first is not None and operator in ("Shape", "Size"):
             sizes = first.shape[attributes.get("start", 0) : attributes.get("end")]
             return [
@@ -223,7 +240,7 @@ def _does_nothing(node: onnx.NodeProto, inputs: list[Any], attributes: dict[str,
         return bool(dtype_of(attributes["to"], node.output[0]) == inputs[0].dtype)
     if node.op_type == "Dropout":
         is_training = len(inputs) > 2 and inputs[2] is not None and inputs[2].number is not False
-        return not is_training and not any(node.output[1:])
+        return not is_training
     return bool(node.op_type == "Identity")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tapein import InputError, Tensor, as_dtype
+from tapein import InputError, as_dtype
 
 from .graph import Editor, Graph, Value
 from .model_file import dtype_of, first_line
@@ -118,7 +118,8 @@ def converted(value: Value, array: np.ndarray) -> np.ndarray:
 
 def _rows_reached(editor: Editor, value: Value) -> int | None:
     """The fewest rows of any table that these integers index, directly or through other nodes."""
-    sizes, reached = [], [value]
+    sizes: list[int] = []
+    reached = [value]
     for source in reached:
         for node in editor.users[source]:
             if node.operator in _LOOKUPS and node.inputs[1] is source:
@@ -130,9 +131,9 @@ def _rows_reached(editor: Editor, value: Value) -> int | None:
     return min(sizes, default=None)
 
 
-def place_inputs(graph: Graph, tensors: Tensors, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+def place_inputs(graph: Graph, tensors: Tensors, arrays: Mapping[str, np.ndarray]) -> None:
     """In the HBM, where the host would put them."""
-    dev, editor, placed = tensors.dev, Editor(graph), {}
+    dev, editor = tensors.dev, Editor(graph)
     for value in graph.inputs:
         name, dtype = value.name, tensors.deployed(value.dtype)
         rows = None if value.is_float else _rows_reached(editor, value)
@@ -146,8 +147,7 @@ def place_inputs(graph: Graph, tensors: Tensors, arrays: Mapping[str, np.ndarray
             tensor = dev.random(value.shape, dtype, 0, min(rows, as_dtype(dtype).largest), name)
         else:
             tensor = dev.random(value.shape, dtype, name=name)
-        placed[name] = tensors.live[value] = tensor
-    return placed
+        tensors.inputs[name] = tensors.live[value] = tensor
 
 
 def _check_indices(name: str, array: np.ndarray, rows: int) -> None:

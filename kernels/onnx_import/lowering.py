@@ -14,13 +14,18 @@ from .tensors import Tensors
 def lower(graph: Graph, tensors: Tensors) -> Iterator[tuple[Node, StepResult]]:
     """Yields each node once it has run, while `tensors.live` still holds its outputs."""
     uses = Counter([*graph.outputs.values(), *(x for node in graph.nodes for x in node.operands)])
-    net, names = tensors.net, Counter[str]()
+    net, names, outputs = tensors.net, Counter[str](), set(graph.outputs.values())
     for done, node in enumerate(graph.nodes):
         report_progress("layers", done, len(graph.nodes))
         names[node.name] += 1  # a node that the standard defines by others takes several steps
         name = node.name if names[node.name] == 1 else f"{node.name}:{names[node.name]}"
         with net.step(name, node.operator) as step:
-            results = _run(Call(node, step.name, graph.opset, tensors))
+            call = Call(node, step.name, graph.opset, tensors)
+            # An output needs memory of its own, so it may not be a view of an input or a weight.
+            results = [
+                call.copied(x) if value in outputs and tensors.is_given(x) else x
+                for value, x in zip(node.outputs, _run(call))
+            ]
         tensors.live.update(zip(node.outputs, results))
         yield node, step
         uses.subtract(node.operands)
@@ -30,9 +35,18 @@ def lower(graph: Graph, tensors: Tensors) -> Iterator[tuple[Node, StepResult]]:
         net.keep_only(*tensors.live.values())
 
 
+def _check_plan(call: Call) -> None:
+    kernel = {"Conv": "conv2d", "Gemm": "gemm", "MatMul": "gemm"}.get(call.node.operator)
+    if kernel and "weights" in call.tensors.dev.precision.plan.declared(kernel, call.name):
+        raise InputError(
+            "the plan's 'weights' setting is for language models. Use --dtype, or its 'math' setting."
+        )
+
+
 def _run(call: Call) -> list[Tensor]:
     node = call.node
     try:
+        _check_plan(call)
         results = OPERATORS[node.operator].lower(call)
         if (shapes := [x.shape for x in results]) != [x.shape for x in node.outputs]:
             raise InputError(

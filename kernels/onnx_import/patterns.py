@@ -42,7 +42,8 @@ def name_activations(editor: Editor) -> None:
 
 
 def _name_curve(editor: Editor, x: Value) -> None:
-    curves, nodes = {x: _PROBES}, []
+    curves = {x: _PROBES}
+    nodes: list[Node] = []
     while len(nodes) < _MOST_CURVE_NODES:
         ready = (user for value in curves for user in editor.users[value] if user.output not in curves)
         node = next((n for n in ready if _is_smooth(n, curves, x)), None)

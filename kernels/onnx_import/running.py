@@ -46,9 +46,10 @@ def run_file(
     arrays = {name: x for name, x in (examples or {}).items() if name in used} | dict(given)
     graph = prepared(model, weights, shapes, arrays)
     tensors = Tensors(Network(dev, keep_log=False), dtype)
-    inputs, comparison = place_inputs(graph, tensors, arrays), None
+    place_inputs(graph, tensors, arrays)
+    comparison = None
     if dev.verify_data:
-        feeds = {x.name: inputs[x.name].numpy().astype(as_dtype(x.dtype).numpy) for x in graph.inputs}
+        feeds = {x.name: tensors.inputs[x.name].numpy().astype(as_dtype(x.dtype).numpy) for x in graph.inputs}
         comparison = Comparison(tensors, reference_values(model, weights, graph, feeds))
     ran: list[tuple[Node, StepResult]] = []
     for node, step in lower(graph, tensors):

@@ -19,8 +19,14 @@ class Tensors:
     def __init__(self, net: Network, dtype: str | None) -> None:
         """Floats are held in `dtype`, or else in the plan's activation dtype, or else as in the file."""
         self.net, self.dev, self._dtype = net, net.dev, dtype
+        self.inputs: dict[str, Tensor] = {}
         self.live: dict[Value, Tensor] = {}
         self._constants: dict[tuple[Value, tuple[int, ...]], Tensor] = {}
+
+    def is_given(self, tensor: Tensor) -> bool:
+        """Whether it is a view of an input or a constant."""
+        given = (*self.inputs.values(), *self._constants.values())
+        return any(x.layout.buffer is tensor.layout.buffer for x in given)
 
     def deployed(self, dtype: str) -> str:
         return (

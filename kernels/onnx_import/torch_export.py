@@ -27,6 +27,8 @@ def export(reference: str, target: Path, seed: int) -> dict[str, np.ndarray]:
     module, arguments, keywords = _built(reference)
     names = _input_names(module, arguments, keywords)
     examples = [x for x in _leaves([arguments, keywords]) if torch.is_tensor(x)]
+    if any(not torch.is_tensor(x) for x in _leaves([arguments, keywords])):
+        module, arguments, keywords = _with_settings_bound(module, arguments, keywords), tuple(examples), {}
     failures = []
     # Tracing takes a tenth of the time, so the newer exporter is kept for what it cannot do.
     for dynamo in (False, True):
@@ -106,6 +108,27 @@ def _leaves(value: Any) -> list[Any]:
             leaf for x in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(x)
         ]
     return [value]
+
+
+def _with_settings_bound(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A module that takes the tensors alone. The exporter would make inputs of numbers and flags too."""
+    import torch
+
+    def filled(value: Any, tensors: Iterator[Any]) -> Any:
+        if isinstance(value, Mapping):
+            return {key: filled(x, tensors) for key, x in value.items()}
+        if isinstance(value, tuple | list):
+            return (list if isinstance(value, list) else tuple)(filled(x, tensors) for x in value)
+        return next(tensors) if torch.is_tensor(value) else value
+
+    class Bound(torch.nn.Module):
+        def forward(self, *tensors: Any) -> Any:
+            placed, named = filled([arguments, keywords], iter(tensors))
+            return self.model(*placed, **named)
+
+    bound = Bound()
+    bound.model = module
+    return bound
 
 
 def _input_names(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:

@@ -212,7 +212,7 @@ def test_bad_operands_are_refused():
             ((q[:1], k, v), {}, "batch"),
             ((q[..., :8], k, v), {}, "head_dim"),
             ((q, k, v[:, :, :9]), {}, "last axes"),
-            ((q, k, v), {"mask": dev.zeros((40, 50))}, "bool"),
+            ((q, k, v), {"mask": dev.zeros((40, 50), "i32")}, "bool or float"),
             ((q, k, v), {"mask": dev.zeros((50, 40), "bool")}, "broadcast"),
             ((q, k, v), {"out": k}, "out"),
             ((q, k, v), {"precision": {"kv_read": "i8"}}, "cannot be read as"),

@@ -80,7 +80,7 @@ def convolve(
     **attributes: Any,
 ) -> Tensor:
     image, window = _planar(x), _sliding(call, weight.shape[2:], x.shape[2:], call.shape[2:], **attributes)
-    options = window._asdict() | {"activation": activation, "name": call.name}
+    options: dict[str, Any] = window._asdict() | {"activation": activation, "name": call.name}
     if is_depthwise(weight, group):
         out = _channels_last(call, "depthwise_conv2d", x)
         depthwise_conv2d(image, _planar(call.tensors.of(weight)), bias, out=out, **options)

@@ -8,6 +8,7 @@ from tapein import InputError, Tensor
 
 from ... import norms
 from ...formulas import Term, literal, run_chain
+from ...pooling import pool2d
 from ...reductions import reduce_axes
 from ...softmax import softmax as softmax_along
 from .elementwise import apply
@@ -107,6 +108,23 @@ def group_norm(
     return out.reshape(call.shape)
 
 
+@operator("LRN")
+def local_response_norm(
+    call: Call, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    """Pools the squares along the channels, as if those were the rows of an image."""
+    step, rows = call.step("lrn", x), _rows(call, x, 2)[:, None]
+    squares = apply("square", call.empty(step.math, rows, rows.shape), rows, math=step.math)
+    padding, own = ((size - 1) // 2, 0, size // 2, 0), {"input": step.math, "output": step.math}
+    means = pool2d(squares, (size, 1), 1, padding, "avg", name=call.name, precision=own)
+    numbers = (literal(number, step.math) for number in (alpha, bias, -beta))
+    terms = (
+        Term(name, at, step.math) for name, at in (("affine", (1, 2, 3)), ("Pow", (5, 4)), ("Mul", (0, 6)))
+    )
+    run_chain(out := call.empty(step.output, rows, rows.shape), [rows, means], [*numbers, *terms], step.math)
+    return out.reshape(call.shape)
+
+
 @operator("BatchNormalization")
 def batch_norm(
     call: Call,
@@ -121,7 +139,7 @@ def batch_norm(
         call.refuse("training_mode", training_mode)
     step = call.step("batchnorm", x)
     steps = ("Add", (4, 5)), ("Sqrt", (6,)), ("Div", (1, 7)), ("Sub", (0, 3)), ("affine", (9, 8, 2))
-    terms = [literal(epsilon, step.math), *(Term(*pair, step.math) for pair in steps)]
+    terms = [literal(epsilon, step.math), *(Term(name, at, step.math) for name, at in steps)]
     out = call.empty(step.output, like=x)
     run_chain(out, [x, *(_by_channel(t, x.ndim) for t in statistics)], terms, step.math)
     return out

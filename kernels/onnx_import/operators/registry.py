@@ -60,9 +60,12 @@ class Call:
         try:
             return x.reshape(tuple(shape))
         except InputError:
-            dense = self.empty(x.dtype, shape=x.shape)
-            move(dense, x)
-            return dense.reshape(tuple(shape))
+            return self.copied(x).reshape(tuple(shape))
+
+    def copied(self, x: Tensor) -> Tensor:
+        dense = self.empty(x.dtype, shape=x.shape)
+        move(dense, x)
+        return dense
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def along(axis: int, rank: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * (axis % rank) + (index,)
 
 
-@operator("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@operator("Reshape", "Flatten", "Squeeze", "Unsqueeze", "view")
 def reshape(call: Call, x: Tensor, shape: np.ndarray | None = None, **attributes: Any) -> Tensor:
     """All that their attributes say is in the output's shape."""
     return call.reshaped(x, call.shape)

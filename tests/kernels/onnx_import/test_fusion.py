@@ -23,6 +23,12 @@ def test_a_residual_block_is_one_launch(tmp_path):
     assert result.steps[0].fused == ["norm", "sum", "y"]
 
 
+def test_a_deep_convolution_of_a_small_image_shares_its_channels_among_the_pes(tmp_path):
+    weights = {"w": (256, 256, 3, 3)} | dict.fromkeys(("gamma", "beta", "mean", "variance"), (256,))
+    text = BLOCK.format(extra="").replace("2, 16, 9, 9", "1, 256, 5, 5")
+    assert kernels(verified(save(tmp_path, text, **weights))) == ["conv2d", "sum_partials"]
+
+
 def test_a_result_that_is_needed_elsewhere_is_not_fused_away(tmp_path):
     result = verified(save(tmp_path, BLOCK.format(extra=", float[2, 16, 9, 9] conv"), **BLOCK_WEIGHTS))
     assert fates(result) == {"conv": "timed", "norm": "timed", "sum": "norm", "y": "norm"}
@@ -33,13 +39,14 @@ def test_shape_arithmetic_is_folded_and_reshapes_are_views(tmp_path):
         shape = Shape(x)
         rows = Gather(shape, zero)
         flat = Concat<axis = 0>(rows, rest)
-        y = Reshape(x, flat)
+        joined = Reshape(x, flat)
+        y = Neg(joined)
         turned = Transpose<perm = [0, 2, 1]>(x)
         z = Reshape(turned, flat)
     }"""
     result = verified(save(tmp_path, text), input_shape={"x": "3x6x8"})
-    assert list(fates(result).values()) == ["folded"] * 3 + ["view", "view", "timed"]
-    assert "6 nodes: 1 timed, 0 fused into those, 2 views, 3 folded." in str(result)
+    assert list(fates(result).values()) == ["folded"] * 3 + ["view", "timed", "view", "timed"]
+    assert "7 nodes: 2 timed, 0 fused into those, 2 views, 3 folded." in str(result)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +79,15 @@ ATTENTION = """(float[2, 3, 20, 8] q, float[2, 3, 8, 20] k, float[2, 3, 20, 8] v
     scores = MatMul(q, k)  scaled = Div(scores, root)  logits = Add(bias, scaled)
     weights = Softmax<axis = AXIS>(logits)  y = MatMul(weights, v)
 }"""
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Transpose(x)", "y = Identity(x)", "y, mask = Dropout(x)", "y = Neg(w)"]
+)
+def test_an_output_is_written_even_if_nothing_computes_it(tmp_path, body):
+    assert kernels(
+        verified(save(tmp_path, f"(float[3, 3] x) => (float[3, 3] y) {{ {body} }}", w=(3, 3)))
+    ) == ["copy"]
 
 
 def test_attention_adds_its_mask_even_where_a_row_is_all_masked(tmp_path):

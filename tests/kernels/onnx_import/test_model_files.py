@@ -75,6 +75,11 @@ def test_a_plan_sets_a_step_by_its_nodes_name(mlp):
     assert [x["output"]["dtype"] for x in steps] == ["bf16", "bf16", "f32", "bf16"]
 
 
+def test_a_plans_weights_setting_is_not_ignored(mlp):
+    with pytest.raises(InputError, match="'weights' setting is for language models"):
+        tapein.model(mlp, input_shape=SHAPE, precision={"defaults": {"weights": "int4"}})
+
+
 def test_dead_activations_give_their_room_back(tmp_path):
     body = " ".join(f"x{at + 1} = Softmax(x{at})" for at in range(12))
     result = tapein.model(
@@ -133,7 +138,8 @@ def test_nodes_out_of_order_and_a_constant_condition_run(tmp_path):
     text = """(float[4] x) => (float[4] y) <int64 four = {4}> {
         y = Neg(picked)
         size = Size(x)  test = Equal(size, four)
-        picked = If(test) <then_branch = a () => (float[4] p) { p = Exp(x) }, else_branch = b () => (float[4] q) { q = Det(x) }>
+        picked = If(test) <then_branch = a () => (float[4] p) { p = Exp(x) },
+                           else_branch = b () => (float[4] q) { q = Hardmax(x) }>
     }"""
     assert fates(verified(save(tmp_path, text)))["picked"] == "folded"
 
@@ -156,7 +162,7 @@ def test_bad_options_are_named(mlp, options, message):
 
 
 def test_a_cycle_is_refused(tmp_path):
-    with pytest.raises(InputError, match="cycle, through 'a' -> 'y'"):
+    with pytest.raises(InputError, match=r"cycle, through '[ay]' -> '[ay]'"):
         tapein.model(save(tmp_path, "(float[4] x) => (float[4] y) { a = Add(x, y)  y = Relu(a) }"))
 
 

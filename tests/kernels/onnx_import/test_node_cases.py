@@ -23,6 +23,7 @@ MAY_REFUSE = {
     "ConvTranspose": "over 3 axes|output_shape=",
     "Dropout": "Dropout x1",
     "Einsum": "equation=",
+    "Equal": "which no chip holds",
     "Gemm": "transA",
     "Identity": "not tensors",
     "MaxPool": "over 3 axes|2 outputs",

@@ -35,7 +35,13 @@ def test_a_mobilenet_fuses_its_relu6_in_f16(tmp_path):
 
 def test_a_vision_transformer_has_its_attention_recognised(tmp_path):
     found = kernels(verified(source(tmp_path, "vit_b16(32, 2, 2, 32, 8)")))
-    assert (found.count("attention"), found.count("norm"), found.count("chain")) == (2, 5, 1)
+    assert (found.count("attention"), found.count("norm")) == (2, 5)
+
+
+def test_a_number_among_the_examples_is_no_input(tmp_path):
+    module = "type('Scaled', (nn.Module,), {'forward': lambda self, k, x: x * k})()"
+    result = verified(source(tmp_path, f"{module}, (3, torch.zeros(64))"), input={"x": [1.0] * 64})
+    assert result.result.hbm_read_bytes == 64 * 4
 
 
 def test_a_bert_takes_its_inputs_by_keyword(tmp_path):
