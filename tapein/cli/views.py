@@ -89,6 +89,8 @@ NO_VIEWS = Views()
 
 def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
     """For time alone, unless that fails to give the run's own time: then the job's path depends on values."""
+    from ..reports.views.viewable import run_of
+
     plain = {"overrides": None, "sanitize": False, "fail_on": (), "waste": False, "keep_launches": False}
     plain |= {"debug_program": None, "explain_error": False, "keep_inputs": False}
     needs_values: bool | None = None
@@ -101,7 +103,7 @@ def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
                 if timed.time_ns == result.time_ns:
                     needs_values = False
                     return timed
-            needs_values = getattr(result, "result", result).engine.phase2_s > 0
+            needs_values = run_of(result).engine.phase2_s > 0
         return job(chip=chip, verify_data=needs_values, **plain)
 
     return run

@@ -51,6 +51,14 @@ def test_the_books_balance_for_random_kernels_and_chips(seed):
     np.testing.assert_allclose(moved.sum(axis=(0, 2)), wanted, rtol=1e-6, atol=1e-3)
 
 
+def test_a_burst_of_requests_never_shows_more_than_the_hbm_can_move():
+    dev = tapein.Device(overrides={"hbm.bandwidth_gb_s": 100})
+    run_matmul(dev, 256, 256, 256, (64, 64, 64))
+    (launch,) = dev.engine.op_log.launches
+    moved = bytes_in_time(launch, 0, launch.timing.duration_ps / 50, 50)[0, :2].sum(axis=0)
+    assert moved.max() / (launch.time_ns / 50) == pytest.approx(dev.chip.hbm.sustained_bytes_per_ns)
+
+
 @tapein.jit
 def two_chains(x, y, N: tl.constexpr):
     i = tl.arange(0, N)

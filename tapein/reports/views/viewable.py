@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from .what_if import RunAgain, WhatIf
 
 
+def run_of(viewable: Any) -> "BenchResult":
+    """A model's result holds the run underneath it."""
+    return getattr(viewable, "result", viewable)
+
+
 class Viewable:
     """For a `BenchResult`, or for anything that holds one as `result` and prints its own verdict."""
 
-    @property
-    def _run(self) -> "BenchResult":
-        found: Any = getattr(self, "result", self)
-        return found
-
     def _launches(self) -> list[Launch]:
         """As they were when the result was made: the device may have gone on since."""
-        run = self._run
+        run = run_of(self)
         if run.review.kept is None and not all(x.launch for x in run.launches):
             raise InputError(
                 "a view needs the ops that dev.forget_launches has dropped. "
@@ -40,7 +40,7 @@ class Viewable:
     def _profile(self) -> "Profile":
         from .profile import make_profile
 
-        return make_profile(self._launches(), self._run.about["chip"])
+        return make_profile(self._launches(), run_of(self).about["chip"])
 
     def profile(self) -> "Profile":
         """Time, bytes and waits by source line, room by variable, and what limited prefetching."""
@@ -52,14 +52,14 @@ class Viewable:
         """For Perfetto. `pes` is numbers or text such as "0-3,8"; `time` is two nanoseconds or "10us:20us"."""
         from .trace import write_trace
 
-        return write_trace(path, self._launches(), self._run.about, TraceFilter.parse(pes, time))
+        return write_trace(path, self._launches(), run_of(self).about, TraceFilter.parse(pes, time))
 
     def write_report(self, path: StrPath, what_if: "WhatIf | None" = None) -> None:
         """One HTML file that works offline. It needs the extra `report`."""
         from .report import check_report_path, write_report
 
         check_report_path(path)
-        write_report(path, self._run, self._launches(), self.profile(), str(self), what_if)
+        write_report(path, run_of(self), self._launches(), self.profile(), str(self), what_if)
 
     def what_if(self, run_again: "RunAgain | None" = None) -> "WhatIf":
         """Double each resource in turn, and rank the gains.
@@ -74,5 +74,7 @@ class Viewable:
         def time_on(chip: Chip) -> float:
             return float(run_again(chip).time_ns) if run_again else retime(launches, chip)
 
-        several_chips = any(x.system_chips > 1 for x in self._run.launches)
-        return explore(Chip.model_validate(self._run.about["chip"]), time_on, several_chips, bool(run_again))
+        several_chips = any(x.system_chips > 1 for x in run_of(self).launches)
+        return explore(
+            Chip.model_validate(run_of(self).about["chip"]), time_on, several_chips, bool(run_again)
+        )

@@ -174,3 +174,14 @@ def test_a_missing_extra_is_named_first(tapein_command, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly", None)
     outcome = tapein_command("run", "missing.py", "--report", tmp_path / "r.html")
     assert outcome.status == 2 and "tapein[report]" in outcome.err
+
+
+def test_an_onnx_model(all_views, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [8, 64]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Softmax", ["x"], ["y"])], "g", [x], [y])
+    onnx.save(
+        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), tmp_path / "m.onnx"
+    )
+    assert all_views("model", tmp_path / "m.onnx")["what_if"]["tiles_chosen_again"]
