@@ -4,7 +4,15 @@ from hw_models.chip import Chip
 from hw_models.chip_file import load_chip
 from hw_models.fabric import chip_grid
 from sim_engine.dtypes import as_dtype
-from sim_engine.errors import DeadlockError, DoesNotFitError, InputError, KernelError, LimitError, TapeinError, suggest
+from sim_engine.errors import (
+    DeadlockError,
+    DoesNotFitError,
+    InputError,
+    KernelError,
+    LimitError,
+    TapeinError,
+    suggest,
+)
 from sim_engine.findings import Finding
 from sim_engine.progress import report_progress
 

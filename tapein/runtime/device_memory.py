@@ -1,0 +1,208 @@
+"""The memory of a device: making tensors, and knowing their values."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hw_models.chip import MOST_CHIPS, Chip
+from sim_engine.dtypes import DType, as_dtype
+from sim_engine.engine import Engine
+from sim_engine.errors import InputError
+from sim_engine.rounding import Array, to_stored
+from sim_engine.tensors import Buffer, TensorView, contiguous_strides
+
+from .host_arrays import HostArrays, is_host_array
+from .placement import Placement, tcm
+from .seeded import Uniform, default_range
+from .tensor import Tensor
+from .tentative import Tentative
+
+if TYPE_CHECKING:
+    from .device import Device
+
+Shape = int | Sequence[int]
+
+
+class DeviceMemory:
+    """The part of `Device` that deals with tensors. `Device` sets these attributes."""
+
+    chip: Chip
+    chip_count: int
+    engine: Engine
+    host_arrays: HostArrays
+    tentative: Tentative
+    about: dict[str, Any]
+    seed: int
+    verify_data: bool
+    # Makes the tensors that name no place, outside `choose`: it is how a model places its activations.
+    allocator: Callable[[tuple[int, ...], object], Tensor] | None
+    _tensor_count: int
+
+    def empty(
+        self, shape: Shape, dtype: object = "f32", name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
+        """A tensor lies in chip 0's HBM unless `on` places it, as with `tapein.sharded(range(16))`."""
+        if on is None and self.allocator and not (self.tentative.in_attempt or self.tentative.in_trial):
+            return self.allocator(_checked_shape(shape), dtype)
+        return self._allocate(shape, dtype, name, on)
+
+    def semaphores(self, shape: Shape = 1, name: str | None = None, on: Placement | None = None) -> Tensor:
+        """Counters for `tl.signal` and `tl.wait`, by default on PE 0. They start at 0 in every launch."""
+        return self._allocate(shape, "i32", name or "semaphores", on or tcm(0), is_semaphore=True)
+
+    def use_chips(self, count: int) -> None:
+        """Make sure that the system has `count` chips. Unless the chip file fixes it, it grows as needed."""
+        fixed = self.chip.system.chips
+        if count > (fixed or MOST_CHIPS):
+            limit = (
+                f"system.chips is {fixed}. Raise it, or leave it out"
+                if fixed
+                else f"the limit is {MOST_CHIPS}"
+            )
+            raise InputError(f"this needs {count} chips, but {limit}.")
+        self.chip_count = max(self.chip_count, count)
+
+    def _allocate(
+        self, shape: Shape, dtype: object, name: str | None, on: Placement | None, is_semaphore: bool = False
+    ) -> Tensor:
+        sizes, element = _checked_shape(shape), as_dtype(dtype)
+        name = name or f"t{self._tensor_count}"
+        self._tensor_count += 1
+        view = TensorView(name, Buffer(name, 0, 0), element, sizes, contiguous_strides(sizes))
+        if on is not None and not isinstance(on, Placement):
+            raise InputError(f"on= takes tapein.tcm, hbm, sharded or replicated, not {on!r}.")
+        self.use_chips(on.chip_count if on else 1)
+        homes = on.homes(self.chip, name, sizes) if on else ()
+        buffer = self.engine.allocate(name, view.size * element.itemsize, homes, is_semaphore)
+        return Tensor(cast("Device", self), replace(view, buffer=buffer))
+
+    def full(
+        self,
+        shape: Shape,
+        value: float,
+        dtype: object = "f32",
+        name: str | None = None,
+        on: Placement | None = None,
+    ) -> Tensor:
+        tensor = self.empty(shape, dtype, name, on)
+        tensor.write(value)
+        return tensor
+
+    def zeros(
+        self, shape: Shape, dtype: object = "f32", name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
+        return self.full(shape, 0, dtype, name, on)
+
+    def random(
+        self,
+        shape: Shape,
+        dtype: object = "f32",
+        low: float | None = None,
+        high: float | None = None,
+        name: str | None = None,
+        on: Placement | None = None,
+    ) -> Tensor:
+        """Uniform in `low <= x < high`: by default -1 to 1 for floats, and a byte's range for integers."""
+        tensor = self.empty(shape, dtype, name, on)
+        element = tensor.layout.dtype
+        least, most = default_range(element)
+        if low is None and high is not None and not element.is_float:
+            least = 0
+        bounds = least if low is None else low, most if high is None else high
+        self.engine.host_write(
+            tensor.layout, Uniform((self.seed, self._tensor_count), tensor.shape, element, *bounds)
+        )
+        return tensor
+
+    def tensor(
+        self, array: ArrayLike, dtype: object = None, name: str | None = None, on: Placement | None = None
+    ) -> Tensor:
+        """A copy of `array`, rounded to `dtype` if one is given."""
+        values = as_numpy(array)
+        tensor = self.empty(values.shape, values.dtype if dtype is None else dtype, name, on)
+        tensor.write(values)
+        return tensor
+
+    def free(self, tensor: Tensor) -> None:
+        """Give back the memory of a tensor and of all its views."""
+        self.engine.free(self._view_of(tensor, "dev.free").buffer)
+
+    def assume(self, tensor: Any, array: ArrayLike) -> None:
+        """For timing alone: let kernels steer by `array` while the tensor's own values are unknown."""
+        view, values = self._view_of(tensor, "dev.assume"), as_numpy(array)
+        if values.shape not in (view.shape, ()):
+            raise InputError(
+                f"dev.assume: '{view.name}' has the shape {view.shape}, but the array has {values.shape}."
+            )
+        self.engine.assume(view, to_stored(values, view.dtype))
+
+    def _view_of(self, tensor: Any, name: str) -> TensorView:
+        if is_host_array(tensor):
+            try:
+                view = self.host_arrays.bind({"array": tensor})["array"]
+            finally:
+                self.host_arrays.finish(())
+            return replace(view, name=view.buffer.name)
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{name} needs a tensor, not {type(tensor).__name__}.")
+        if tensor.device is not self:
+            raise InputError(
+                f"{name}: tensor '{tensor.name}' belongs to another device. Make it on this one."
+            )
+        if tensor.layout.buffer not in self.engine.buffers:
+            raise InputError(f"{name}: tensor '{tensor.name}' has been freed.")
+        return tensor.layout
+
+    def is_placeholder(self, buffer: Buffer) -> bool:
+        return not self.verify_data and self.engine.is_placeholder(buffer)
+
+    def contents(self, buffer: Buffer) -> Array | None:
+        if buffer not in self.engine.buffers:
+            raise InputError(f"tensor '{buffer.name}' has been freed.")
+        self.tentative.catch_up(needed=self.engine.is_placeholder(buffer))
+        return self.engine.known_bytes(buffer)
+
+    def steering_bytes(self, buffer: Buffer) -> Array | None:
+        assumed = self.engine.assumed_bytes(buffer)
+        if self.engine.is_placeholder(buffer) or (assumed is not None and self.engine.has_pending(buffer)):
+            self.tentative.catch_up(needed=True)
+        replayed = not self.engine.has_pending(buffer)
+        if assumed is None or replayed:
+            return self.engine.known_bytes(buffer)
+        names = self.about.setdefault("assumed", [])
+        if buffer.name not in names:
+            names.append(buffer.name)
+        return assumed
+
+    def tensor_at(self, address: int, dtype: DType) -> tuple[TensorView, int] | None:
+        held = (buffer for buffer in self.engine.buffers if 0 <= address - buffer.address < buffer.nbytes)
+        # The host's arrays come first: its heap can lie at addresses as low as the device's.
+        found = self.host_arrays.buffer_at(address) or next(((x, x.address) for x in held), None)
+        if found is None:
+            return None
+        buffer, start = found
+        return TensorView(buffer.name, buffer, dtype, (buffer.nbytes // dtype.itemsize,), (1,)), start
+
+
+def _checked_shape(shape: Shape) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
+    except TypeError:
+        sizes = (-1,)
+    if min(sizes, default=0) < 0:
+        raise InputError(f"a tensor's shape must be whole numbers, zero or more, not {shape!r}.")
+    return sizes
+
+
+def as_numpy(array: Any) -> Array:
+    if is_host_array(array) and not isinstance(array, np.ndarray):
+        tensor = array.detach()
+        dtype = as_dtype(tensor.dtype)
+        if dtype.is_narrow_float and dtype.name != "f16":
+            return np.asarray(tensor.float().numpy()).astype(dtype.numpy)
+        return np.asarray(tensor.numpy())
+    return np.asarray(array)
