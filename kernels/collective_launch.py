@@ -91,6 +91,8 @@ def launch_ring(job: Exchange, few_pes: bool) -> None:
     def launch(block: int) -> None:
         mailbox = dev.empty((devices * rings, SLOTS.value, block), job.carried, "mailbox", on)
         arrived, emptied = (dev.semaphores(devices * rings, name, on) for name in ("arrived", "emptied"))
+        # Prefetching holds one more block, for which the largest leave no registers.
+        is_crowded = 0 < chip.register_bytes < block * (job.held_bytes(2) + job.itemsize)
         ring_kernel[(rings,)](
             *(job.x, job.residual, job.out, mailbox, arrived, emptied, *job.pitches, job.size, job.chunk),
             CHIPS=devices,
@@ -101,7 +103,7 @@ def launch_ring(job: Exchange, few_pes: bool) -> None:
             BLOCK=block,
             chips=job.chips,
             pinned=True,
-            num_stages=2,
+            num_stages=1 if is_crowded else 2,
         )
         for scratch in (mailbox, arrived, emptied):
             dev.free(scratch)
