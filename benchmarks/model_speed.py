@@ -51,8 +51,16 @@ def ours(**job: Any) -> tuple[float, int]:
 
 
 def timing() -> list[Row]:
-    (floor_s,) = best_of(3, lambda: measure("import measuring, simpy", "measuring.simpy_floor_s()")[0])
-    seconds, peak_bytes = ours(**LARGE)
+    peaks = []
+
+    def large_s() -> float:
+        seconds, peak_bytes = ours(**LARGE)
+        peaks.append(peak_bytes)
+        return seconds
+
+    floor_s, seconds = best_of(
+        3, lambda: measure("import measuring, simpy", "measuring.simpy_floor_s()")[0], large_s
+    )
     return [
         Row(
             "llama3-70b, to the SimPy floor",
@@ -61,7 +69,7 @@ def timing() -> list[Row]:
             "x",
             f"{seconds:.2f} s and {floor_s:.3f} s",
         ),
-        Row("llama3-70b, peak memory", peak_bytes / 1e9, 2, " GB", ""),
+        Row("llama3-70b, peak memory", max(peaks) / 1e9, 2, " GB", ""),
     ]
 
 
