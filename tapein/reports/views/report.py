@@ -107,7 +107,7 @@ def _timeline(timeline: Timeline, count: int) -> list[object]:
         notes.append(f"The rows show {len(timeline.pes)} of the {len(timeline.used):,} PEs that had work.")
     if count < timeline.op_count:
         notes.append(
-            f"The page holds {count:,} of their {timeline.op_count:,} ops, from the longest launches; --trace has more."
+            f"The page holds {count:,} of their {timeline.op_count:,} ops, the first of the longest launches; --trace has more."
         )
     if any(launch.repeat > 1 for launch in timeline.launches):
         notes.append("A launch that stands for many is drawn once, so the axis is shorter than the run.")

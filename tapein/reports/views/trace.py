@@ -29,6 +29,7 @@ from .trace_launch import SMALL_OPS, TracedLaunch
 
 FORMAT_VERSION = 1
 MOST_SLICES = 2_000_000  # Perfetto needs about 1 GB of a browser's memory for each million
+_EVEN_ENOUGH = 0.9  # some PEs run more ops than the mean
 _MOST_REMEMBERED = 128
 # Process and thread numbers, which are also their order on the screen.
 _RUN, _FIRST_CHIP, _FIRST_PE = 1, 2, 100
@@ -100,7 +101,7 @@ class _TraceMaker:
             raise InputError(f"--trace-pe names no PE that had work. Choose from {first} to {last}.")
         expected = sum(x.kernel.op_count * self._share_drawn(x) for x in self.launches)
         if wanted.pes is None and expected > MOST_SLICES and len(pes) > 1:
-            pes = pes[: max(int(len(pes) * MOST_SLICES / expected), 1)]
+            pes = pes[: max(int(_EVEN_ENOUGH * len(pes) * MOST_SLICES / expected), 1)]
             self.written.notes.append(
                 f"It shows {len(pes):,} of {len(used):,} PEs, to keep within {MOST_SLICES:,} ops. "
                 "Choose others with --trace-pe, or a shorter time with --trace-time."
