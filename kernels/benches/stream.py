@@ -37,6 +37,8 @@ def stream(
         (x.as_strided((count, length), (pitch, 1), first * pitch), stream_pattern(first, count, length, word))
         for first, count, length in parts
     ]
+    if op == "read" and not dev.verify_data:
+        x.write(0)  # never made when timing alone, but it counts as written
     for view, golden in goldens if op == "read" else ():
         view.write(golden)
     launch(x, op == "write", run, pitch, total)

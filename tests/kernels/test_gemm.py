@@ -125,8 +125,9 @@ def test_fp8_products_are_exact():
 
 @pytest.mark.parametrize("weight_dtype", ["i8", "f8e4m3", "i4"])
 def test_narrow_weights_speed_up_a_skinny_product(weight_dtype):
+    """Large enough that the bytes, and not the start-up of the launch, take the time."""
     wide, narrow = (
-        tapein.run("gemm", "h100", m=1, n=4096, k=8192, weight_dtype=x) for x in (None, weight_dtype)
+        tapein.run("gemm", "h100", m=1, n=8192, k=8192, weight_dtype=x) for x in (None, weight_dtype)
     )
     assert narrow.time_ns < 0.7 * wide.time_ns
 

@@ -41,7 +41,12 @@ def resolved(plan, kernel="gemm", dtypes=("f16",), **options):
 def test_step_then_profile_then_defaults():
     step = resolved(PLAN, name="layer3.head")
     assert (step.input, step.math, step.accumulator, step.output) == ("f16", "bf16", "f32", "f32")
-    assert step.sources == {"input": "producer", "math": "profile", "accumulator": "defaults", "output": "step"}
+    assert step.sources == {
+        "input": "producer",
+        "math": "profile",
+        "accumulator": "defaults",
+        "output": "step",
+    }
     assert resolved(PLAN, name="layer3.header").output == "bf16"
     assert resolved(PLAN, "relu").output == "f16"
     assert resolved(PLAN, name="layer3.head", own={"output": "fp8", "math": None}).output == "f8e4m3"
@@ -119,7 +124,9 @@ def test_result_shows_each_value_with_its_source():
     text = str(tapein.run(copies, precision={"output": "f16"}))
     assert "input f32 (producer), math f32 (input), accumulator f32 (built-in), output f16 (defaults)" in text
     text = str(tapein.run(copies, precision={"steps": {"copy0": {"output": "f16"}, "gone": {}}}, count=4))
-    assert "copy1 and 2 more" in text and "f16 (step)" in text and "not used from precision: steps.gone" in text
+    assert (
+        "copy1 and 2 more" in text and "f16 (step)" in text and "not used from precision: steps.gone" in text
+    )
 
 
 def test_misspelled_profile_is_a_warning():
@@ -130,9 +137,20 @@ def test_misspelled_profile_is_a_warning():
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.toml", 'format_version = 1\n[defaults]\nkv = "fp8"\n[profiles.gemm]\nmath = "bf16"\n[steps.l0.up]\noutput = "f32"'),
-        ("b.toml", 'kv_dtype = "E4M3"\n[[profile]]\nkernel = "GEMM"\nMath = "bfloat16"\n[[step]]\nname = "l0.up"\nout = "fp32"'),
-        ("c.txt", '\ufeff{"default": {"kv": {"read": "f8", "write": "f8"}},\r\n"profiles": [{"name": "gemm", "math_dtype": "bf16"}], "steps": {"l0.up": {"output": "f32", "input": null}}}'),
+        (
+            "a.toml",
+            'format_version = 1\n[defaults]\nkv = "fp8"\n[profiles.gemm]\nmath = "bf16"\n[steps.l0.up]\noutput = "f32"',
+        ),
+        (
+            "b.toml",
+            'kv_dtype = "E4M3"\n[[profile]]\nkernel = "GEMM"\nMath = "bfloat16"\n[[step]]\nname = "l0.up"\nout = "fp32"',
+        ),
+        (
+            "c.txt",
+            '\ufeff{"default": {"kv": {"read": "f8", "write": "f8"}},\r\n'
+            '"profiles": [{"name": "gemm", "math_dtype": "bf16"}], '
+            '"steps": {"l0.up": {"output": "f32", "input": null}}}',
+        ),
     ],
 )
 def test_ways_to_write_a_plan(tmp_path, name, text):
@@ -146,7 +164,10 @@ def test_ways_to_write_a_plan(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('[profiles.gemm]\nmath = "f16"\n[profiles.gemm]\n', r"duplicate key: '\[profiles.gemm\]' \(line 3\)"),
+        (
+            '[profiles.gemm]\nmath = "f16"\n[profiles.gemm]\n',
+            r"duplicate key: '\[profiles.gemm\]' \(line 3\)",
+        ),
         ('[[profiles]]\nkernel = "gemm"\n[[profiles]]\nkernel = "Gemm"', "duplicate profile: 'gemm'"),
         ('{"profiles": {"gemm": {}, "gemm": {}}}', "duplicate key: 'gemm'"),
         ('[defaults]\nacc = "f16"\naccumulator = "f32"', "duplicate setting"),
@@ -176,7 +197,10 @@ def test_bad_plans(tmp_path, text, message):
 def test_command_line(tapein_command, tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps({"profiles": {"copy": {"output": "bf16"}}}))
     outcome = tapein_command("run", f"{__file__}:copies", "--precision", tmp_path / "plan.json", "--json")
-    assert json.loads(outcome.out)["precision"]["steps"][0]["output"] == {"dtype": "bf16", "source": "profile"}
+    assert json.loads(outcome.out)["precision"]["steps"][0]["output"] == {
+        "dtype": "bf16",
+        "source": "profile",
+    }
     outcome = tapein_command("run", f"{__file__}:copies", "--precision", tmp_path / "none.toml")
     assert outcome.status == 2 and "none.toml" in outcome.err
 
