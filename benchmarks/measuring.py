@@ -55,17 +55,21 @@ def simpy_floor_s() -> float:
 
 _CHILD = """
 import json, resource, sys, time
-import tapein
 from tapein import run
+
+def peak_bytes():
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts at the parent's peak.
+    return 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+
 arguments = json.loads(sys.argv[1])
 run("add", n=1) if arguments.pop("warm") else None
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_bytes()
 began = time.perf_counter()
 result = run(**arguments).to_dict()
 result["wall_s"] = time.perf_counter() - began
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-unit = 1 if sys.platform == "darwin" else 1024
-print(json.dumps(result | {"peak_bytes": peak * unit, "grown_bytes": (peak - before) * unit}))
+print(json.dumps(result | {"peak_bytes": peak_bytes(), "grown_bytes": peak_bytes() - before}))
 """
 
 

@@ -1,6 +1,9 @@
 """A whole chip, or several alike: it schedules a traced kernel and runs the simulation."""
 
+import contextlib
+import gc
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import simpy
@@ -28,6 +31,18 @@ TIMING_MODEL_VERSION = 1
 """Raised whenever the same kernel on the same chip would get a different time."""
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The event loop makes millions of short-lived objects and next to no cycles, so looking for them is waste."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ChipMachine:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -42,6 +57,7 @@ class ChipMachine:
     def tcm_capacity_bytes(self) -> int:
         return self.chip.tcm_bytes
 
+    @_without_collecting()
     def time_launch(self, kernel: TracedKernel, trial: bool = False) -> LaunchTiming:
         chip = self.chip
         schedules = [schedule_group(group, kernel, chip) for group in kernel.groups]
@@ -69,6 +85,7 @@ class ChipMachine:
                 for name, dtype in DTYPES.items()
             },
             hbm_bytes_per_ns=chips * memory.hbm_bytes_per_ns,
+            vector_share=chip.matrix.vector_share,
             link_names=memory.network.link_names,
             chip_link_names=[name.replace("pe", "chip") for name in memory.chip_links.link_names],
             **memory.counters(duration_ps),  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ PARTS = ("matrix", "vector", "dma", "noc", "cache", "hbm", "link")
 # As in Nsight Compute: when no part is this busy, none of them is the limit.
 _BUSY_ENOUGH = 0.6
 _WELL_FILLED = 0.7
+_MUCH_STALLED = 0.25
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,13 @@ def launch_statistics(launch: Launch) -> Statistics:
     busy["hbm"] = float(timing.channel_busy_ps.max()) * scale
     bound, note = _verdict(launch, busy, waits)
     filled = matrix_ns * launch.repeat / (busy["matrix"] or 1)
-    if bound == "matrix" and filled < _WELL_FILLED:
+    stalled = timing.vector_share * busy["vector"] / (busy["matrix"] or 1)
+    if bound == "matrix" and stalled >= _MUCH_STALLED:
+        bound, note = (
+            "vector",
+            f"the units share issue slots, so vector work takes {stalled:.0%} of the matrix unit's time",
+        )
+    elif bound == "matrix" and filled < _WELL_FILLED:
         note = f"the dots keep only {filled:.0%} of the matrix unit's cells at work; they are small for its arrays"
     totals = {name: count * launch.repeat for name, count in counts.items()}
     roofline_ns, activity = max(matrix_ns, memory_ns) * launch.repeat, count_activity(launch, counts)
@@ -138,9 +145,9 @@ def _verdict(launch: Launch, busy: dict[str, float], waits: dict[str, dict[str, 
         return "launch", "the launch overhead is most of the time"
     running_ns = launch.time_ns * (1 - timing.overhead_ps / timing.duration_ps)
     busiest = max(PARTS, key=busy.__getitem__)
-    if busy[busiest] >= _BUSY_ENOUGH * running_ns:
-        return busiest, _hbm_note(launch) if busiest == "hbm" else ""
     unit = "matrix" if busy["matrix"] > busy["vector"] else "vector"
+    if busy[busiest] >= max(_BUSY_ENOUGH * running_ns, waits[unit]["latency"]):
+        return busiest, _hbm_note(launch) if busiest == "hbm" else ""
     causes = {cause: time for cause, time in waits[unit].items() if cause != "launch"}
     cause = max(causes, key=causes.__getitem__)
     if cause == "no_work":

@@ -82,6 +82,9 @@ class LaunchTiming:
     chip_link_names: list[str]
     chip_link_busy_ps: Array
     chip_link_bytes: Array
+    vector_share: float = (
+        0.0  # of the vector unit's time, which the matrix unit's busy time includes as stalls
+    )
 
     def pe_name(self, pe: int) -> str:
         return pe_name(*divmod(int(pe), self.pes_per_chip))

@@ -239,6 +239,11 @@ def test_long_transfers_behind_a_slow_part_load_the_rest_only_at_their_own_rate(
     assert 1 < fast_ns(True) / fast_ns(False) < 1.2  # and 8 if they all took the HBM at once
 
 
+def test_a_kernel_that_mostly_waits_for_latency_is_not_blamed_on_a_half_busy_hbm():
+    result = matmul_result({}, 1024, 1024, 1024, (64, 64, 64), num_stages=1, programs_per_pe=1)
+    assert result.statistics.utilization["hbm"] > 0.6 and result.statistics.bound == "latency"
+
+
 def test_a_slow_link_is_named_as_the_bound():
     assert copy_result(1 << 20, **{"noc.link_bytes_per_cycle": 4}).statistics.bound == "noc"
 
