@@ -116,9 +116,10 @@ def _tenfold(what: str, bench: str, small: dict, large: dict) -> Iterator[Row]:
 def scaling() -> Iterator[Row]:
     taller = REFERENCE_JOB | {"m": 40960}
     yield from _tenfold("ops", "gemm", REFERENCE_JOB, taller)
+    yield from _tenfold("PEs", "gemm", REFERENCE_JOB, REFERENCE_JOB | {"overrides": {"pe.count": 160}})
     yield from _tenfold("PEs and ops", "gemm", REFERENCE_JOB, taller | {"overrides": {"pe.count": 160}})
     yield from _tenfold(
-        "launches", str(Path(__file__).parent / "many_launches.py"), {"count": 300}, {"count": 3000}
+        "launches", str(Path(__file__).parent / "many_launches.py"), {"count": 100}, {"count": 1000}
     )
 
 

@@ -40,17 +40,27 @@ def best_of(repeats: int, *measures: Callable[[], float]) -> list[float]:
     return [min(times) for times in zip(*([measure() for measure in measures] for _ in range(repeats)))]
 
 
-def simpy_floor_s() -> float:
-    """One bare SimPy timeout for each op of the reference job."""
-    import simpy
+_FLOOR = f"""
+import time, simpy
 
-    def ticks(env: simpy.Environment) -> Any:
-        for _ in range(REFERENCE_OPS):
-            yield env.timeout(1)
+def ticks(env):
+    for _ in range({REFERENCE_OPS}):
+        yield env.timeout(1)
 
+def once():
     env = simpy.Environment()
     env.process(ticks(env))
-    return seconds(env.run)
+    began = time.perf_counter()
+    env.run()
+    return time.perf_counter() - began
+
+print(min(once() for _ in range(5)))
+"""
+
+
+def simpy_floor_s() -> float:
+    """One bare SimPy timeout for each op of the reference job: the best of five, in a process of its own."""
+    return float(subprocess.run([sys.executable, "-c", _FLOOR], check=True, capture_output=True).stdout)
 
 
 _CHILD = """

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from typing import Any
 
-from measuring import Row, best_of, print_rows
+from measuring import Row, best_of, print_rows, simpy_floor_s
 
 LARGE = {"model": "llama3-70b", "chip": "h100", "tp": 8, "prompt_tokens": 2048, "new_tokens": 128}
 SMALL = {"model": "distilbert/distilgpt2", "prompt": "The capital of France is", "dtype": "f32"}
@@ -35,11 +35,8 @@ _GENERATE = (
 
 def measure(setup: str, work: str, job: Any = None) -> tuple[float, int]:
     """The seconds of `work`, and the peak bytes of its process."""
-    command = [sys.executable, "-c", _CHILD.format(setup=setup, work=work), json.dumps(job)]
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.path.dirname(os.path.abspath(__file__)),
-    }
+    command = [sys.executable, "-P", "-c", _CHILD.format(setup=setup, work=work), json.dumps(job)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     seconds, peak_bytes = json.loads(
         subprocess.run(command, check=True, capture_output=True, env=environment).stdout
     )
@@ -58,9 +55,7 @@ def timing() -> list[Row]:
         peaks.append(peak_bytes)
         return seconds
 
-    floor_s, seconds = best_of(
-        3, lambda: measure("import measuring, simpy", "measuring.simpy_floor_s()")[0], large_s
-    )
+    floor_s, seconds = best_of(3, simpy_floor_s, large_s)
     return [
         Row(
             "llama3-70b, to the SimPy floor",

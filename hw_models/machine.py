@@ -1,13 +1,11 @@
 """A whole chip, or several alike: it schedules a traced kernel and runs the simulation."""
 
-import contextlib
-import gc
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import simpy
 
+from sim_engine.collector import collector_paused
 from sim_engine.dtypes import DTYPES, F32
 from sim_engine.program import TracedKernel
 from sim_engine.tensors import Buffer
@@ -31,18 +29,6 @@ TIMING_MODEL_VERSION = 1
 """Raised whenever the same kernel on the same chip would get a different time."""
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The event loop makes millions of short-lived objects and next to no cycles, so looking for them is waste."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class ChipMachine:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -57,7 +43,7 @@ class ChipMachine:
     def tcm_capacity_bytes(self) -> int:
         return self.chip.tcm_bytes
 
-    @_without_collecting()
+    @collector_paused()
     def time_launch(self, kernel: TracedKernel, trial: bool = False) -> LaunchTiming:
         chip = self.chip
         schedules = [schedule_group(group, kernel, chip) for group in kernel.groups]

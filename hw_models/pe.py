@@ -19,7 +19,7 @@ from .memory_system import HIT, MemorySystem
 from .program_plan import ProgramPlan
 from .servers import Route
 
-_DMA = int(Unit.DMA)
+_DMA, _LATENCY = int(Unit.DMA), int(Limit.LATENCY)
 _BEHIND_A_MISS = int(Limit.HBM) + HIT
 
 
@@ -41,7 +41,7 @@ class Pe:
 
     def _run_program(self, plan: ProgramPlan, row: int, alarm: Alarm) -> Process:
         # This loop is most of Phase 1's host time, hence the local names.
-        free, serve, after, gates = self.free_ps, self.memory.servers.serve, alarm.after, self.gates
+        free, clocks, after, gates = self.free_ps, self.memory.servers.clocks, alarm.after, self.gates
         routes, cache = self.memory.routes(self.index), self.memory.cache_of(self.index)
         tiles: Iterator[int] = iter(plan.tiles[row].tolist())
         if cache is not None:
@@ -91,8 +91,17 @@ class Pe:
                 if line is not None and kinds[cost].is_write:
                     line = None
             route = routes[cost] if line is None else hit_routes[cost]
-            if route.bursts == 1:
-                end, limit = serve(route, now)
+            if route.bursts == 1:  # `Servers.serve`, without the cost of a call
+                route.uses += 1
+                end, limit = now, _LATENCY
+                for server, service, kind in route.stops:
+                    served = clocks[server]
+                    clocks[server] = served = (served if served > now else now) + service
+                    if served > end:
+                        end, limit = served, kind
+                if end - now <= route.latency_ps:
+                    limit = _LATENCY
+                end += route.latency_ps
             else:
                 end, limit = yield from self._stream(route, alarm)
                 now = self.env.now

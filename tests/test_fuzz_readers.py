@@ -58,6 +58,16 @@ TINY_LLAMA = {
     "tie_word_embeddings": False,
 }
 TABLE = "chip,dtype,m,n,k,latency_us\nH100,bf16,8,64,128,2.9\nH100,bf16,16,32,64,2.7\n"
+WORKLOAD = 'format_version = 1\n[jobs.one]\nbench = "gemm"\nm = 8\nn = 16\nk = 24\nrepeat = 2\n[jobs.two]\nbench = "add"\nn = 64\n'
+GRAPH = """(float[1,3,8,8] x) => (float[1,5] y) {
+    c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)
+    r = Relu(c)
+    p = MaxPool<kernel_shape=[2,2]>(r)
+    t = Transpose<perm=[0,2,3,1]>(p)
+    f = Reshape(t, shape)
+    g = Gemm<transB=1>(f, v)
+    y = Softmax<axis=1>(g)
+}"""
 
 
 def damaged_text(text, rng):
@@ -131,6 +141,10 @@ READERS = {
         ("scalesim", "--config", EXAMPLES / "systolic_16x24.cfg", "--topology"),
     ),
     "result.json": ((DATA / "result_v1.json").read_text, ("diff", DATA / "result_v1.json")),
+    "jobs.toml": (
+        lambda: WORKLOAD,
+        ("sweep", "--vary", "pe.count=2", "--workers", "1", "--restart", "--out", "o.csv"),
+    ),
     "config.json": (lambda: json.dumps(TINY_LLAMA), ("model", "--prompt-tokens", "2", "--new-tokens", "1")),
 }
 
@@ -168,6 +182,23 @@ def test_an_altered_op_log_replays_or_is_refused(survives):
             archive.writestr("log.json", damaged_json(document, random.Random(seed)))
             archive.writestr("arrays.bin", arrays)
         survives("replay", "run.tape")
+
+
+def test_a_damaged_onnx_graph_runs_or_is_refused(survives):
+    pytest.importorskip("onnx")
+    from onnx_graphs import save
+
+    path = save(Path(), GRAPH, w=(4, 3, 3, 3), v=(5, 36), shape=[1, 36])
+    whole = path.read_bytes()
+    assert survives("model", path).status == 0
+    structure = whole.index(b"Softmax") + 60  # the nodes come before the weights
+    for seed in range(4 * ROUNDS):
+        rng, changed = random.Random(seed), bytearray(whole)
+        for _ in range(rng.choice([1, 1, 2])):
+            at = rng.choice([rng.randrange(structure), rng.randrange(structure), -1 - rng.randrange(100)])
+            changed[at] = rng.choice([0, 1, 2, 3, 7, 127, changed[at] ^ 1])
+        path.write_bytes(changed)
+        survives("model", path)
 
 
 def test_a_damaged_baseline_file_is_read_or_refused(tmp_path):

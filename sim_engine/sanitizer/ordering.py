@@ -92,11 +92,12 @@ class Ordering:
     def _number_programs(self) -> None:
         """A clock needs entries only for the circle of programs that synchronise with each other."""
         circles = UnionFind()
-        for event in self._events:
-            circles.union(event.program, *event.cells)
-        self._circle = {event.program: circles[event.program] for event in self._events}
+        meetings = dict.fromkeys((event.program, *event.cells) for event in self._events)
+        for meeting in meetings:
+            circles.union(*meeting)
+        self._circle = {program: circles[program] for program, *_ in meetings}
         self._sizes: dict[object, int] = defaultdict(int)
-        self._slot = {}
+        self._slot: dict[int, int] = {}
         for program, circle in self._circle.items():
             self._slot[program] = self._sizes[circle]
             self._sizes[circle] += 1

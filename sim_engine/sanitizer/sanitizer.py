@@ -1,5 +1,6 @@
 """All the checks together, over a log that may still be growing."""
 
+from ..collector import collector_paused
 from ..findings import Finding, merge_findings
 from ..op_log import Launch, OpLog
 from ..program import TracedKernel
@@ -43,6 +44,7 @@ class Sanitizer:
         self._initialization.forget()
         self._position = 0
 
+    @collector_paused()
     def _of_launch(self, launch: Launch) -> list[Finding]:
         _, search, checks = (
             self._searches.pop(id(launch))

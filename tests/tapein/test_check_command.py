@@ -16,7 +16,9 @@ def test_installed_files_pass(tapein_command):
 
 
 def test_example_plan_passes(tapein_command):
-    assert tapein_command("check", Path(__file__).parents[2] / "examples" / "mixed_precision.toml").status == 0
+    assert (
+        tapein_command("check", Path(__file__).parents[2] / "examples" / "mixed_precision.toml").status == 0
+    )
 
 
 @pytest.mark.parametrize(
