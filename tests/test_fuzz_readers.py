@@ -58,7 +58,17 @@ TINY_LLAMA = {
     "tie_word_embeddings": False,
 }
 TABLE = "chip,dtype,m,n,k,latency_us\nH100,bf16,8,64,128,2.9\nH100,bf16,16,32,64,2.7\n"
-WORKLOAD = 'format_version = 1\n[jobs.one]\nbench = "gemm"\nm = 8\nn = 16\nk = 24\nrepeat = 2\n[jobs.two]\nbench = "add"\nn = 64\n'
+WORKLOAD = """format_version = 1
+[jobs.one]
+bench = "gemm"
+m = 8
+n = 16
+k = 24
+repeat = 2
+[jobs.two]
+bench = "add"
+n = 64
+"""
 GRAPH = """(float[1,3,8,8] x) => (float[1,5] y) {
     c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)
     r = Relu(c)
