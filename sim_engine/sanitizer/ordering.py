@@ -92,10 +92,10 @@ class Ordering:
     def _number_programs(self) -> None:
         """A clock needs entries only for the circle of programs that synchronise with each other."""
         circles = UnionFind()
-        meetings = dict.fromkeys((event.program, *event.cells) for event in self._events)
-        for meeting in meetings:
-            circles.union(*meeting)
-        self._circle = {program: circles[program] for program, *_ in meetings}
+        meetings = dict.fromkeys((event.program, tuple(event.cells)) for event in self._events)
+        for program, cells in meetings:
+            circles.union(program, *cells)
+        self._circle = {program: circles[program] for program, _ in meetings}
         self._sizes: dict[object, int] = defaultdict(int)
         self._slot: dict[int, int] = {}
         for program, circle in self._circle.items():
