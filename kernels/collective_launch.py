@@ -8,6 +8,7 @@ from tapein import Chip, Tensor, cdiv, next_power_of_2
 from tapein.estimates import available_chip
 
 from .collective_kernels import SLOTS, pull_kernel, push_kernel, ring_kernel
+from .tiling import working_bytes
 
 _LEAST_BLOCK_BYTES = 16384  # below this, a block is all latency and more programs gain nothing
 _MOST_BLOCK_BYTES = 1 << 20
@@ -117,9 +118,7 @@ def launch_direct(job: Exchange, in_step: bool) -> None:
     chip, sums = available_chip(dev), job.operator in ("allreduce", "reduce_scatter")
     chunk = job.size if job.operator == "allreduce" else job.chunk
     loads = min(devices, 2 if in_step else _MOST_LOADS_IN_FLIGHT)
-    most = min(
-        (chip.register_bytes or chip.tcm_bytes) / job.held_bytes(loads), _MOST_BLOCK_BYTES / job.itemsize
-    )
+    most = min(working_bytes(chip) / job.held_bytes(loads), _MOST_BLOCK_BYTES / job.itemsize)
     share = max(cdiv(chunk, chip.pe.count), min(chunk, _LEAST_BLOCK_BYTES // job.itemsize))
     options = {"CHIPS": devices, "MATH": job.math, "chips": job.chips, "num_stages": loads}
     options["SCATTER"] = job.operator in ("reduce_scatter", "alltoall")

@@ -9,8 +9,9 @@ from .elementwise import move
 from .rows import RowJob, RowPlan, free_scratch, row_index, run_rows
 from .softmax import LEAST_MASS, row_peak_and_mass, span_masses
 from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
-from .streaming import Arithmetic, room_bytes
+from .streaming import Arithmetic
 from .strided import Strided, aligned, load_tile, locate, store_tile
+from .tiling import working_bytes
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -86,7 +87,7 @@ def _total_loss(
     if dense is not labels:
         move(dense, labels)
     # A row takes some 50 bytes in the loop's buffers.
-    most = max(1, min(labels.size, room_bytes(available_chip(step.device)) // 256, 1 << 16))
+    most = max(1, min(labels.size, working_bytes(available_chip(step.device)) // 256, 1 << 16))
     total_loss_kernel[(1,)](
         out, losses, dense, labels.size, ignore_index, mean, step.accumulator, tapein.next_power_of_2(most)
     )

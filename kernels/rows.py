@@ -25,11 +25,11 @@ from .streaming import (
     Layout,
     Work,
     ranked_blocks,
-    room_bytes,
     tile_count,
     tile_transfer,
 )
 from .strided import Strided, lanes, store_tile, tile_index
+from .tiling import working_bytes
 
 VARIANTS = ("one_pass", "streamed", "split")
 _MOST_CHUNKS = 32  # of a row that is held whole
@@ -187,7 +187,7 @@ class RowJob(NamedTuple):
         row_bytes = self.shape[-1] * sum(x.itemsize for x in (*self.inputs, *self.outputs))
         row_cycles = row_bytes / chip.dma.bytes_per_cycle + self.arithmetic.cycles(chip, self.shape[-1])
         return {
-            "rows_held": room_bytes(chip) / self.one_pass(least)[1].held_bytes,
+            "rows_held": working_bytes(chip) / self.one_pass(least)[1].held_bytes,
             "rows_per_pe": math.prod(self.shape[:-1]) / chip.pe.count,
             "row_launches": row_cycles
             / chip.clock_ghz

@@ -6,6 +6,8 @@ import tapein
 import tapein.language as tl
 from tapein import Tensor, cdiv, next_power_of_2
 
+from .tiling import working_bytes
+
 _RUN_STEP = tl.constexpr(257)  # keeps the words of neighbouring runs apart, even in a byte
 _MOST_BLOCK_WORDS = 1 << 20
 # Leaves room for the words, their pattern, and several programs on a PE.
@@ -46,7 +48,7 @@ def stream_pattern(first_run: int, runs: int, run: int, itemsize: int) -> np.nda
 def stream(x: Tensor, write: bool, run: int, pitch: int, total: int) -> None:
     """Move `total` words of the unsigned tensor `x`, in runs of `run` that begin `pitch` apart."""
     chip, (runs, tail) = x.device.chip, divmod(total, run)
-    fits = (chip.register_bytes or chip.tcm_bytes) // (_BLOCKS_PER_PE * x.itemsize)
+    fits = working_bytes(chip) // (_BLOCKS_PER_PE * x.itemsize)
     padded = next_power_of_2(run) * next_power_of_2(runs)
     share = max(next_power_of_2(cdiv(padded, chip.pe.count) + 1) // 2, 64)
     block = min(next_power_of_2(max(fits, 1) + 1) // 2, share, _MOST_BLOCK_WORDS)

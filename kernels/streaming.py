@@ -15,6 +15,7 @@ from tapein import Chip, cdiv, next_power_of_2
 from tapein.estimates import Costs, available_chip
 
 from .strided import Strided
+from .tiling import working_bytes
 
 Block = tuple[int, ...]
 RULES = Path(__file__).parent / "rules" / "streaming.rules.json"
@@ -65,11 +66,6 @@ class Work(NamedTuple):
     trips: int = 1  # rounds of load, compute and store, one after another
 
 
-def room_bytes(chip: Chip) -> int:
-    """Where values that feed no dot are held."""
-    return chip.register_bytes or chip.tcm_bytes
-
-
 def tile_count(shape: Sequence[int], block: Sequence[int]) -> int:
     return math.prod(map(cdiv, shape, block))
 
@@ -115,7 +111,7 @@ def estimate_ns(chip: Chip, work: Work) -> float:
     # After the first trip, loads are prefetched, and a program waits for little more than its stores.
     alone_ns = round_ns * (1 + 0.4 * (work.trips - 1)) + max(memory_ns, dma_ns) + vector_ns
     turn_ns = alone_ns + (chip.pe.dispatch_cycles + chip.pe.retire_cycles) / chip.clock_ghz
-    resident = max(1, min(chip.pe.max_programs, int(room_bytes(chip) / work.held_bytes)))
+    resident = max(1, min(chip.pe.max_programs, int(working_bytes(chip) / work.held_bytes)))
     per_pe = cdiv(work.programs, chip.pe.count)
     limits = (
         work.programs * memory_ns,
@@ -144,7 +140,7 @@ def _grown(
             for axis, side in reversed(list(enumerate(block)))
             if side < most[axis] and 2 * math.prod(block) <= MOST_LANES
         ]
-        fitting = [(x, found) for x in options if (found := work_of(x)).held_bytes <= room_bytes(chip)]
+        fitting = [(x, found) for x in options if (found := work_of(x)).held_bytes <= working_bytes(chip)]
         if not fitting:
             return
         block, work = min(fitting, key=lambda option: _effort_ns(chip, option[1]))
@@ -158,7 +154,7 @@ def ranked_blocks(
     def score(option: tuple[Block, Work]) -> tuple[float, float]:
         work = option[1]
         ops = (work.programs + _TRACING_PROGRAMS) * sum(transfer.count for transfer in work.transfers)
-        overflow = max(work.held_bytes - room_bytes(chip), 0)
+        overflow = max(work.held_bytes - working_bytes(chip), 0)
         return overflow, estimate_ns(chip, work) * (1 + _PRICE_OF_TWICE_THE_OPS * math.log2(1 + ops))
 
     options = [option for least, most in ranges for option in _grown(chip, least, most, work_of)]

@@ -28,11 +28,11 @@ from .streaming import (
     Layout,
     Work,
     ranked_blocks,
-    room_bytes,
     tile_count,
     tile_transfer,
 )
 from .strided import Strided, lanes, locate, tile_index, tile_place
+from .tiling import working_bytes
 
 VARIANTS = ("halo", "taps")
 _MOST_PATCH_SIDES = 6
@@ -266,7 +266,7 @@ class WindowJob(NamedTuple):
         return {
             "overlapping": any(w.outputs > 1 and w.reach > w.stride for w in self.windows),
             "halo_fits": math.prod(roomy) <= MOST_LANES
-            and self.halo((*roomy, 1))[1].held_bytes <= room_bytes(self.chip),
+            and self.halo((*roomy, 1))[1].held_bytes <= working_bytes(self.chip),
         }
 
 
