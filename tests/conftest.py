@@ -1,7 +1,10 @@
+import math
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tapein.cli.main import main
@@ -9,6 +12,16 @@ from tapein.cli.main import main
 # Hugging Face has a package named `kernels`, which transformers imports. Our folder must not hide it.
 _TESTS = Path(__file__).resolve().parent
 sys.path.sort(key=lambda entry: Path(entry).resolve() in (_TESTS.parent, _TESTS))
+
+
+@pytest.fixture(autouse=True)
+def _same_in_every_run(monkeypatch):
+    """No test may depend on the draws of those before it, or print progress because the host is slow."""
+    monkeypatch.setattr("tapein.cli.output._QUIET_S", math.inf)
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @dataclass

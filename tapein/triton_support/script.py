@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import random
 import runpy
 import sys
 import traceback
@@ -11,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from sim_engine.errors import InputError, TapeinError
 
@@ -67,6 +70,7 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
         patches.set(sys, "path", [str(Path(path).resolve().parent), *sys.path])
         patches.callback(os.chdir, os.getcwd())
         patches.on_import("torch", lambda torch: _adapt_torch(patches, torch))
+        _seed_generators(patches, device.seed)
         with device:
             status, failure = _run(path)
     if failure and device.timing_only and device.engine.op_log.launches:
@@ -83,6 +87,20 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
         result, findings=findings, about=result.about | {"bench": Path(path).name, "script": path}
     )
     return ScriptRun(result, status, failure, device.timing_only, used_stand_in)
+
+
+def _seed_generators(patches: Patches, seed: int) -> None:
+    """Values can steer a kernel, so a script that seeds nothing would take a different time in each run."""
+
+    def seed_torch(torch: ModuleType) -> None:
+        patches.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed % 2**64)
+
+    patches.callback(random.setstate, random.getstate())
+    patches.callback(np.random.set_state, np.random.get_state())
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    patches.on_import("torch", seed_torch)
 
 
 def _adapt_torch(patches: Patches, torch: ModuleType) -> None:

@@ -60,7 +60,8 @@ def exec_script(
     raise typer.Exit(run.exit_status)
 
 
-# Without -h, since a script's own short options would be searched for that letter.
+# Without --seed, which many scripts have, and without -h, since a script's own short options
+# would be searched for that letter.
 exec_script.context_settings = {"ignore_unknown_options": True, "help_option_names": ["--help"]}  # type: ignore[attr-defined]
 
 COMMANDS = {"exec": exec_script}

@@ -1,11 +1,13 @@
 """`tapein exec`, on scripts that were written for a GPU."""
 
 import json
+import random
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "gpu_script.py"
@@ -167,6 +169,14 @@ def test_the_scripts_end_is_passed_on(script, ending, status, said):
     assert outcome.status == status and said in outcome.err and "double" in outcome.out
     assert "runpy" not in outcome.err and ("Traceback" in outcome.err) == ("Error" in said)
     assert json.loads(script(source, "--json", needs_torch=False).out)["ok"] == (status == 0)
+
+
+def test_a_script_that_seeds_nothing_draws_the_same_values_in_each_run(script):
+    source = "import numpy, random; print(random.random(), numpy.random.rand(), torch.rand(1).item())"
+    first = script(source).out.split()[:3]
+    random.random(), np.random.rand(), pytest.importorskip("torch").rand(1)
+    assert script(source).out.split()[:3] == first
+    assert float(first[0]) == random.Random(0).random()
 
 
 def test_a_missing_script_is_bad_input(tapein_command):
