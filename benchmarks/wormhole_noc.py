@@ -77,9 +77,9 @@ def route_of(read: Read, chip: Chip, network: Network, servers: Servers) -> Rout
     if read.remote[1] in DRAM_COLUMNS:
         sending_ps = read.nbytes * chip.hbm.channels / chip.hbm.sustained_bytes_per_ns * PS_PER_NS
     demands = [
-        (np.array([servers.engine(0, sender, True)]), np.array([sending_ps]), Limit.DMA),
-        (np.array([servers.engine(0, receiver, False)]), np.array([link_ps]), Limit.DMA),
-        (np.array(links, int) + servers.first_link(0), np.full(len(links), link_ps), Limit.NOC),
+        ([servers.engine(0, sender, True)], [sending_ps], Limit.DMA),
+        ([servers.engine(0, receiver, False)], [link_ps], Limit.DMA),
+        ([servers.first_link(0) + link for link in links], [link_ps] * len(links), Limit.NOC),
     ]
     latency_ps = hops * chip.noc.hop_cycles * chip.cycle_ps
     return servers.route(

@@ -63,6 +63,7 @@ class Transfers:
         self._named = chip.cache.size_mib > 0
         self._numbers: dict[Transfer, int] = {}
         self._plain: dict[tuple[object, ...], Array] = {}
+        self._gathers: dict[tuple[object, ...], tuple[list[Array], tuple[Array, Array, Array]]] = {}
         self.reach: dict[Buffer, tuple[int, int]] = {}  # the bytes of each buffer that are read
         self.groups = [self._of_group(group) for group in kernel.groups]
         self.kinds = list(self._numbers)
@@ -97,7 +98,7 @@ class Transfers:
         key = buffer, name, access.dtype, access.shape, access.strides
         if alike and key in self._plain:
             return self._plain[key]
-        columns = list(traffic(access, count, self._granule))
+        columns = list(self._traffic(access, count))
         if name == "atomic":  # lanes that meet at one cell take turns, each as a run of its own
             repeats = active_lanes(access, count) - columns[0] // access.dtype.itemsize
             columns[1:] = columns[1] + repeats * access.dtype.itemsize, columns[2] + repeats
@@ -115,6 +116,19 @@ class Transfers:
         if alike:
             self._plain[key] = numbers
         return numbers[inverse]
+
+    def _traffic(self, access: Access, count: int) -> tuple[Array, Array, Array]:
+        """Traffic does not depend on the base, and kernels gather alike from two tensors or in each iteration."""
+        if access.is_strided or access.escapes:
+            return traffic(access, count, self._granule)
+        mask = access.mask
+        parts = (*access.terms, None, *((*mask.starts, *mask.stops, *mask.terms) if mask else ()))
+        key = count, access.dtype, access.shape, access.strides, *(part is None for part in parts)
+        arrays = [part for part in parts if part is not None]
+        latest = self._gathers.get(key)
+        if not (latest and all(a is b or np.array_equal(a, b) for a, b in zip(arrays, latest[0]))):
+            latest = self._gathers[key] = arrays, traffic(access, count, self._granule)
+        return latest[1]
 
     @property
     def stays_home(self) -> bool:

@@ -17,7 +17,7 @@ from sim_engine.units import PS_PER_NS
 from .chip import Chip
 from .dma import Transfer
 from .noc import Network
-from .servers import Demand, Route, Servers
+from .servers import Counted, Demand, Route, Servers
 
 _Loads = dict[tuple[int, Limit], float]
 """Picoseconds on each server."""
@@ -78,7 +78,7 @@ class Fabric:
         bursts = 1 if is_local else self.servers.bursts(kind.covered_bytes)
         return self.servers.route([*demands, engine], latency_ps, bursts, channel_bytes, faint)
 
-    def _demands(self, loads: _Loads, is_signal: bool) -> tuple[list[Demand], list[Demand]]:
+    def _demands(self, loads: _Loads, is_signal: bool) -> tuple[list[Demand], Counted | None]:
         """Those that queue, and those that are only counted.
 
         Traffic between chips fans out over all the memory ports. Most of the NoC's links get so faint a
@@ -89,10 +89,11 @@ class Fabric:
         parts: dict[tuple[bool, Limit], dict[int, float]] = defaultdict(dict)
         for (server, limit), ps in loads.items():
             parts[limit is Limit.NOC and ps < faint_ps, limit][server] = ps
-        demands: tuple[list[Demand], list[Demand]] = [], []
-        for (is_faint, limit), part in parts.items():
-            demands[is_faint].append((np.array(list(part)), np.array(list(part.values())), limit))
-        return demands
+        faint = parts.pop((True, Limit.NOC), None)
+        return (
+            [(list(part), list(part.values()), limit) for (_, limit), part in parts.items()],
+            (np.array(list(faint)), np.array(list(faint.values())), 1.0) if faint else None,
+        )
 
     def _distance(self, here: Place, place: Place) -> tuple[int, int]:
         chips, pes = self.chip_links.pe_routers, self.network.pe_routers

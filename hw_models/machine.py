@@ -1,6 +1,7 @@
 """A whole chip, or several alike: it schedules a traced kernel and runs the simulation."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import simpy
@@ -24,6 +25,7 @@ from .pe import Pe
 from .program_plan import ProgramPlan
 from .schedule import Schedule, schedule_group
 from .shared_cache import SharedCache
+from .ways import Ways
 
 TIMING_MODEL_VERSION = 1
 """Raised whenever the same kernel on the same chip would get a different time."""
@@ -34,6 +36,10 @@ class ChipMachine:
         self.chip = chip
         self.matrix, self.vector, self.dram = matrix_unit_of(chip), vector_unit_of(chip), Dram(chip.hbm)
         self._warm: dict[int, dict[Buffer, float]] = {}  # by chip
+
+    @cached_property
+    def _ways(self) -> Ways:
+        return Ways(self.chip, network_of(self.chip))
 
     @property
     def hbm_capacity_bytes(self) -> int:
@@ -107,7 +113,7 @@ class ChipMachine:
             for group, schedule, found in zip(kernel.groups, schedules, transfers.groups)
         ]
         reachable = kernel.system_chips if transfers.has_shards or kernel.chips != (0,) else 1
-        return plans, MemorySystem(chip, network_of(chip), self.dram, caches, transfers, reachable)
+        return plans, MemorySystem(chip, self._ways, self.dram, caches, transfers, reachable)
 
     def simulate(
         self,

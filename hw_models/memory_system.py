@@ -12,9 +12,9 @@ from .chip import Chip
 from .dma import Transfers
 from .fabric import Fabric, chip_network
 from .hbm import Dram
-from .noc import Network
 from .servers import Demand, Route, Servers
 from .shared_cache import SharedCache
+from .ways import Ways
 
 HIT = 8
 """Added to a transfer's `Limit` when the cache spared it the HBM."""
@@ -35,28 +35,23 @@ class MemorySystem:
     def __init__(
         self,
         chip: Chip,
-        network: Network,
+        ways: Ways,
         dram: Dram,
         caches: dict[int, SharedCache],
         transfers: Transfers,
         chip_count: int,
     ) -> None:
-        self.chip, self.network, self.dram, self.caches, self.transfers = (
-            chip,
-            network,
-            dram,
-            caches,
-            transfers,
-        )
+        self.chip, self.dram, self.caches, self.transfers = chip, dram, caches, transfers
+        self._ways, self.network = ways, ways.network
         self.chip_links = chip_network(chip, chip_count)
-        self.servers = Servers(chip, network, dram, chip_count, len(self.chip_links.links))
-        self._fabric = Fabric(self.servers, network, self.chip_links)
+        self.servers = Servers(chip, self.network, dram, chip_count, len(self.chip_links.links))
+        self._fabric = Fabric(self.servers, self.network, self.chip_links)
         self._turning_ns = dram.turning_ns(transfers.total_bytes[False], transfers.total_bytes[True])
         self._slowdown = 1.0 if dram.is_hashed else dram.slowdown(transfers.spread_uses())
         self.hbm_bytes_per_ns = (
             chip.hbm.sustained_bytes_per_ns if dram.is_hashed else chip.hbm.bandwidth_gb_s / self._slowdown
         )
-        self._contended = self._contended_links()
+        self._all_even = dram.is_hashed and transfers.stays_home
         self._routes: dict[tuple[int, bool], _Routes] = {}
         shares = next(iter(caches.values())).shares if caches else {}
         self.fetched_bytes = [
@@ -79,41 +74,37 @@ class MemorySystem:
         engine = servers.engine_demand(home, pe, kind.is_write, kind.covered_bytes, kind.runs)
         if not kind.nbytes:
             return servers.route([engine], 0.0)
-        if not kind.is_in_hbm_of(home):
+        if kind.shards and not kind.is_in_hbm_of(home):
             return self._fabric.route(home, pe, kind, engine)
-        port_shares = None
-        if kind.spread is not None:
-            ports = np.arange(chip.hbm.channels) * len(self.network.port_routers) // chip.hbm.channels
-            port_shares = np.bincount(ports, kind.spread.requests) / kind.spread.requests.sum()
-        links, shares, hops = self.network.shares(pe, kind.is_write, port_shares)
-        latency_ps = 2 * hops * chip.noc.hop_cycles * chip.cycle_ps
+        first_link = servers.first_link(home, kind.is_write)
+        if kind.spread is None:
+            way = self._ways.even(first_link, pe, kind.is_write, self._all_even)
+        else:
+            way = self._ways.uneven(first_link, pe, kind.is_write, kind.spread.requests)
+        latency_ps = 2 * way.hops * chip.noc.hop_cycles * chip.cycle_ps
         bursts = servers.bursts(kind.covered_bytes)
         demands: list[Demand] = []
         if self.caches:
             cache_ps = kind.covered_bytes * PS_PER_NS / chip.cache.bandwidth_gb_s
-            demands.append((np.array([servers.cache(home)]), np.array([cache_ps]), Limit.CACHE))
+            demands.append(((servers.cache(home),), (cache_ps,), Limit.CACHE))
             latency_ps += chip.cache.latency_ns * PS_PER_NS
-        contended, link_ps = (
-            self._contended[int(kind.is_write), links],
-            shares * (kind.covered_bytes * servers.link_ps_per_byte),
-        )
-        links = links + servers.first_link(home, kind.is_write)
-        demands += [engine, (links[contended], link_ps[contended], Limit.NOC)]
-        quiet = links[~contended], link_ps[~contended], Limit.NOC
+        link_ps = kind.covered_bytes * servers.link_ps_per_byte
+        demands += [engine, (way.queued, [share * link_ps for share in way.queued_shares], Limit.NOC)]
+        counted = (way.counted, way.counted_shares, link_ps) if len(way.counted) else None
         channel_bytes: Array | float = 0.0
         if not hit:
-            in_dram, channel_bytes, least_ps = self._dram_demand(home, int(engine[0][0]), number)
+            in_dram, channel_bytes, least_ps = self._dram_demand(home, engine[0][0], number)
             # The cache answers a write itself, and passes it on as fast as the HBM takes it.
             if not (self.caches and kind.is_write):
                 # A transfer outlasts its slowest DRAM server if it reaches few channels at a time. It ends
                 # sooner if that server is a bank, which goes on to close its row.
-                late_ps = least_ps - float(in_dram[1].max())
+                late_ps = least_ps - max(in_dram[1])
                 if late_ps < 0:
-                    others_ps = max(float(demand[1].max(initial=0)) for demand in demands)
-                    late_ps = min(0.0, max(least_ps, others_ps) - float(in_dram[1].max()))
+                    others_ps = max(max(demand[1], default=0) for demand in demands)
+                    late_ps = min(0.0, max(least_ps, others_ps) - max(in_dram[1]))
                 latency_ps += chip.hbm.latency_ns * PS_PER_NS + late_ps / bursts
             demands.insert(0, in_dram)
-        return servers.route(demands, latency_ps, bursts, [(home, channel_bytes)], [quiet], cached=True)
+        return servers.route(demands, latency_ps, bursts, [(home, channel_bytes)], counted, cached=True)
 
     def _dram_demand(self, home: int, engine: int, number: int) -> tuple[Demand, Array | float, float]:
         """A transfer's demand, its bytes by channel, and the least time that it takes in an idle DRAM."""
@@ -122,33 +113,20 @@ class MemorySystem:
         first, spread = self.servers.first_dram(home), kind.spread
         if spread is None:
             even_ps, least_ps = self.dram.even_demand(kind.covered_bytes, kind.runs, extra_ns)
-            demand = np.array([first]), np.array([even_ps * share]), Limit.HBM
-            return demand, fetched / self.chip.hbm.channels, least_ps * share
+            return (
+                ((first,), (even_ps * share,), Limit.HBM),
+                fetched / self.chip.hbm.channels,
+                least_ps * share,
+            )
         servers, service_ns = self.dram.spread_demand(spread, extra_ns)
         scale = share * self._slowdown * PS_PER_NS
         demand = (
-            np.append(servers + first, self.servers.feed(engine)),
-            np.append(service_ns, spread.issue_ns) * scale,
+            [*(servers + first).tolist(), self.servers.feed(engine)],
+            (np.append(service_ns, spread.issue_ns) * scale).tolist(),
             Limit.HBM,
         )
         least_ns = max(spread.alone_ns, spread.requests.max() * (self.dram.request_ns + extra_ns))
         return demand, spread.requests * (fetched / spread.requests.sum()), least_ns * scale
-
-    def _contended_links(self) -> Array:
-        """For each plane, the links that can ever be the slowest server. Leaving out the others changes no time.
-
-        If every transfer that crosses a link spends at least as long on one other server, the memory or
-        the only engine that uses the link, then that server's clock is never behind the link's.
-        """
-        chip = self.chip
-        if not (self.dram.is_hashed and self.transfers.stays_home):
-            return np.ones((2, len(self.network.links)), bool)
-        rate = chip.cache.bandwidth_gb_s if self.caches else chip.hbm.sustained_bytes_per_ns
-        largest_share, users = self.network.even_load
-        slower_than_memory = largest_share * self.servers.link_ps_per_byte > PS_PER_NS / rate
-        slower_than_engine = largest_share * chip.dma.bytes_per_cycle > chip.noc.link_bytes_per_cycle
-        contended: Array = slower_than_memory & ((users > 1) | slower_than_engine)
-        return contended
 
     def counters(self, duration_ps: float) -> dict[str, Array | float]:
         counters = self.servers.counters(

@@ -1,7 +1,7 @@
 """The network on chip: routers and links as a networkx graph, and the links that a transfer crosses."""
 
 from functools import cached_property, lru_cache
-from itertools import pairwise, product
+from itertools import pairwise
 
 import networkx as nx
 import numpy as np
@@ -89,14 +89,31 @@ class Network:
         return np.array(list(load), np.int64), np.array(list(load.values())), sum(load.values())
 
     @cached_property
-    def even_load(self) -> tuple[Array, Array]:
-        """For reads and writes, then each link: the largest share of any evenly spread transfer, and how many engines use it."""
-        largest, users = np.zeros((2, len(self.links))), np.zeros((2, len(self.links)), np.int64)
-        for pe, is_write in product(range(len(self.pe_routers)), (False, True)):
-            links, shares, _ = self.shares(pe, is_write)
-            largest[int(is_write), links] = np.maximum(largest[int(is_write), links], shares)
-            users[int(is_write), links] += 1
-        return largest, users
+    def even_load(self) -> tuple[Array, Array, Array]:
+        """For reads and writes, then each link, under evenly spread transfers: its largest share of one, how many
+        engines use it, and whether it ever has a larger share than the next link toward the memory."""
+        shape = 2, len(self.links)
+        largest, users, outruns_next = np.zeros(shape), np.zeros(shape, np.int64), np.zeros(shape, bool)
+        for plane in 0, 1:
+            next_link = self._next_toward_memory(bool(plane))
+            for pe in range(len(self.pe_routers)):
+                links, shares, _ = self.shares(pe, bool(plane))
+                largest[plane, links] = np.maximum(largest[plane, links], shares)
+                users[plane, links] += 1
+                load = np.zeros(len(self.links) + 1)  # the last entry stands for no link
+                load[links] = shares
+                outruns_next[plane, links] |= shares > load[next_link[links]]
+        return largest, users, outruns_next
+
+    def _next_toward_memory(self, is_write: bool) -> Array:
+        """For each link, the one in line with it that a write crosses next, or a read before. -1 if it has none."""
+        found = np.full(len(self.links), -1)
+        for (source, target), link in self.links.items():
+            if not (isinstance(source, str) or isinstance(target, str)):
+                far, near = (source, target) if is_write else (target, source)
+                beyond = 2 * near[0] - far[0], 2 * near[1] - far[1]
+                found[link] = self.links.get((near, beyond) if is_write else (beyond, near), -1)
+        return found
 
     def _crossbar_shares(
         self, home: Router, is_write: bool, port_shares: Array

@@ -5,7 +5,7 @@ its way when it is issued, and is done one latency after the slowest has served 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,22 +19,28 @@ from .noc import Network
 
 _LATENCY = int(Limit.LATENCY)
 
-Demand = tuple[Array, Array, Limit]
+Demand = tuple[Sequence[int], Sequence[float], Limit]
 """Servers of one kind, and the picoseconds that a whole transfer takes on each."""
+Counted = tuple[Array, Array, float]
+"""Servers that can never be the slowest, their shares of a whole transfer, and its picoseconds on one."""
 
 
 @dataclass(slots=True)
 class Route:
     """What one kind of transfer from one PE asks of the servers, for each of its bursts."""
 
-    servers: Array
-    service_ps: Array
     stops: tuple[tuple[int, float, int], ...]  # server, picoseconds and `Limit`, of those that can be slowest
+    counted: Counted | None
     latency_ps: float
     bursts: int
     channel_bytes: list[tuple[int, Array | float]]  # by chip, for the whole transfer
     cached: bool  # whether it passes the issuing chip's cache
     uses: int = 0
+
+    def counted_ps(self) -> tuple[Array, Array]:
+        """The servers that are not among the stops, and the picoseconds of a burst on each."""
+        servers, shares, whole_ps = self.counted or (np.zeros(0, np.int64), np.zeros(0), 0.0)
+        return servers, np.ceil(shares * whole_ps / self.bursts)
 
 
 class Servers:
@@ -76,11 +82,7 @@ class Servers:
     def engine_demand(self, chip: int, pe: int, is_write: bool, covered_bytes: int, runs: int) -> Demand:
         dma = self.chip.dma
         cycles = dma.setup_cycles + max(covered_bytes / dma.bytes_per_cycle, runs * dma.cycles_per_run)
-        return (
-            np.array([self.engine(chip, pe, is_write)]),
-            np.array([max(1, cycles * self.chip.cycle_ps)]),
-            Limit.DMA,
-        )
+        return (self.engine(chip, pe, is_write),), (max(1, cycles * self.chip.cycle_ps),), Limit.DMA
 
     def bursts(self, covered_bytes: int) -> int:
         """A long transfer goes in bursts, two in flight, so that it loads the way only as fast as it moves."""
@@ -93,18 +95,17 @@ class Servers:
         latency_ps: float,
         bursts: int = 1,
         channel_bytes: Iterable[tuple[int, Array | float]] = (),
-        never_slowest: Iterable[Demand] = (),
+        counted: Counted | None = None,
         cached: bool = False,
     ) -> Route:
-        """The first of `demands` takes the blame for a tie. Those that are `never_slowest` are only counted."""
-        both = [*demands, *never_slowest]
-        servers = np.concatenate([demand[0] for demand in both])
-        service_ps = np.ceil(np.concatenate([demand[1] for demand in both]) / bursts)
-        limits = [int(demand[2]) for demand in demands for _ in range(len(demand[0]))]
-        stops = tuple(zip(servers[: len(limits)].tolist(), service_ps[: len(limits)].tolist(), limits))
-        return Route(
-            servers, service_ps, stops, float(math.ceil(latency_ps)), bursts, list(channel_bytes), cached
-        )
+        """The first of `demands` takes the blame for a tie."""
+        stops = [
+            (server, float(math.ceil(ps / bursts)), kind)
+            for servers, whole_ps, limit in demands
+            for kind in [int(limit)]
+            for server, ps in zip(servers, whole_ps)
+        ]
+        return Route(tuple(stops), counted, float(math.ceil(latency_ps)), bursts, list(channel_bytes), cached)
 
     def serve(self, route: Route, now: float) -> tuple[float, int]:
         """Queue one burst. Returns when it is done, and its `Limit`."""
@@ -120,12 +121,20 @@ class Servers:
 
     def counters(self, routes: Iterable[Route], duration_ps: float) -> dict[str, Array | float]:
         """The fields of `LaunchTiming` that count the shared parts. Their arrays run chip after chip."""
-        busy, channel_bytes = np.zeros(len(self.clocks)), np.zeros((self.chip_count, self.chip.hbm.channels))
+        queued, counted = [0.0] * len(self.clocks), np.zeros(len(self.clocks))
+        moved: list[Array | float] = [0.0] * self.chip_count
         for route in routes:
-            busy[route.servers] += route.uses * route.service_ps
+            for server, service_ps, _ in route.stops:
+                queued[server] += route.uses * service_ps
+            if route.counted:
+                servers, burst_ps = route.counted_ps()
+                counted[servers] += route.uses * burst_ps
             for chip, nbytes in route.channel_bytes:
-                channel_bytes[chip] += route.uses / route.bursts * nbytes
-        busy = np.minimum(busy, duration_ps)  # a bank may still be closing its row when the launch ends
+                moved[chip] = moved[chip] + route.uses / route.bursts * nbytes
+        channel_bytes = np.array([np.broadcast_to(nbytes, self.chip.hbm.channels) for nbytes in moved])
+        busy = np.minimum(
+            counted + queued, duration_ps
+        )  # a bank may still be closing its row when the launch ends
         chips = busy[: self.first_chip_link].reshape(self.chip_count, -1)
         engines = chips[:, : self._first_port].reshape(-1, 2).max(axis=1)
         planes = chips[:, self._first_link : self._cache].reshape(self.chip_count, 2, -1)

@@ -9,6 +9,8 @@ import numpy as np
 from .access import Access, Box
 from .rounding import Array
 
+_WINDOWS_AT_ONCE = 1 << 16  # so that the temporaries stay in the host's cache
+
 
 @dataclass(frozen=True, slots=True)
 class Runs:
@@ -67,10 +69,16 @@ def traffic(access: Access, count: int, granule_bytes: int) -> tuple[Array, Arra
         useful, length, runs = window_traffic(access.strides, [b - a for a, b in access.extents()], gap)
         return np.atleast_1d(useful * item), np.atleast_1d(length * runs * item), np.atleast_1d(runs)
     totals = np.zeros((3, count), np.int64)
-    for box in access.boxes(count):
-        useful, length, runs = window_traffic(box.strides, list(box.sizes), gap)
-        windows, covered, joined = _listed_traffic(box, int(length), gap)
-        totals[:, box.rows] = np.minimum(windows * useful, covered * runs), covered * runs, joined * runs
+    terms = access.terms + (access.mask.terms if access.mask else ())
+    listed = math.prod(max(sizes) for sizes in zip(*(term.shape[1:] for term in terms)))
+    at_once = max(_WINDOWS_AT_ONCE // listed, 1)
+    for first in range(0, count, at_once):
+        rows = slice(first, first + at_once)
+        part = totals[:, rows]
+        for box in access.select(rows).boxes(part.shape[1]):
+            useful, length, runs = window_traffic(box.strides, list(box.sizes), gap)
+            windows, covered, joined = _listed_traffic(box, int(length), gap)
+            part[:, box.rows] = np.minimum(windows * useful, covered * runs), covered * runs, joined * runs
     return totals[0] * item, totals[1] * item, totals[2]
 
 
@@ -110,9 +118,9 @@ def _listed_traffic(box: Box, length: int, gap: int) -> tuple[Array, Array, Arra
         used = active.any(axis=1)
         # An unused window repeats a used one, and so adds nothing.
         starts = np.where(active, starts, starts[np.arange(len(starts)), active.argmax(axis=1)][:, None])
-    steps = np.diff(starts, axis=1)
-    if steps.size and steps.min() < 0:
-        steps = np.diff(np.sort(starts, axis=1), axis=1)
+    if (starts[:, 1:] < starts[:, :-1]).any():
+        starts = np.sort(starts, axis=1)
+    steps = starts[:, 1:] - starts[:, :-1]
     apart = steps > length + gap
     covered = np.where(apart, length, steps).sum(axis=1) + length
     return used * (np.count_nonzero(steps, axis=1) + 1), used * covered, used * (apart.sum(axis=1) + 1)

@@ -114,7 +114,7 @@ def random_overrides(rng):
 
     return {
         "clock_ghz": one_of(1.0, 1.83),
-        "pe.count": one_of(1, 2, 3, 6, 9),
+        "pe.count": one_of(1, 2, 3, 6, 9, 25),
         "pe.max_programs": one_of(1, 2, 4),
         "pe.register_kib": one_of(0, 0, 4, 64),
         "matrix.rows": one_of(4, 12),

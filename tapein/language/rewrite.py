@@ -26,25 +26,50 @@ def rewritten_code(function: Callable[..., Any]) -> CodeType | None:
     if len(source) < first_line:
         return None
     try:
-        lines = inspect.getblock(source[first_line - 1 :])
-        indented = lines[0][0].isspace()
-        tree = ast.parse("\n" * (first_line - 1 - indented) + "if 1:\n" * indented + "".join(lines))
+        try:
+            statements = _parsed(source[first_line - 1 : _last_line(source, code)], first_line)
+        except SyntaxError:  # a string or bracket goes on at the margin, which only the slow tokenizer sees
+            statements = _parsed(inspect.getblock(source[first_line - 1 :]), first_line)
     except (SyntaxError, tokenize.TokenError):
         return None
-    statements = tree.body[0].body if indented else tree.body  # type: ignore[attr-defined]
     definition = statements[0] if statements else None
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
         return None
     definition.decorator_list, definition.returns = [], None
-    parameters = [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+    given = definition.args
+    parameters = [
+        *given.posonlyargs,
+        *given.args,
+        *given.kwonlyargs,
+        *filter(None, (given.vararg, given.kwarg)),
+    ]
     for parameter in parameters:
         parameter.annotation = None
-    definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
+    given.defaults, given.kw_defaults = [], [None] * len(given.kwonlyargs)
     definition.body = _Rewriter(code.co_filename, {parameter.arg for parameter in parameters}).block(
         definition.body
     )
     module = compile(ast.Module([definition], []), code.co_filename, "exec")
     return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+
+
+def _last_line(source: list[str], code: CodeType) -> int:
+    """Past the last line that has bytecode, a function goes on for as long as it is indented."""
+
+    def indent(line: str) -> int:
+        return len(line) - len(line.lstrip())
+
+    margin = indent(source[code.co_firstlineno - 1])
+    last = max(code.co_firstlineno, *(line or 0 for *_, line in code.co_lines()))
+    while last < len(source) and (indent(source[last]) > margin or source[last].lstrip()[:1] in "#)]}"):
+        last += 1
+    return last
+
+
+def _parsed(lines: list[str], first_line: int) -> list[ast.stmt]:
+    indented = lines[0][0].isspace()
+    tree = ast.parse("\n" * (first_line - 1 - indented) + "if 1:\n" * indented + "".join(lines))
+    return tree.body[0].body if indented else tree.body  # type: ignore[attr-defined]
 
 
 def _call(name: str, at: ast.AST, *args: Any) -> ast.expr:
@@ -63,6 +88,12 @@ def _at_start_of(node: Any, at: Any) -> Any:
     node.lineno = node.end_lineno = at.lineno
     node.col_offset = node.end_col_offset = at.col_offset
     return node
+
+
+def _mentions(expression: ast.expr, word: str) -> bool:
+    """Whether the word is in a name, an attribute or a string of the expression."""
+    texts = (getattr(node, field, None) for node in ast.walk(expression) for field in ("id", "attr", "value"))
+    return any(isinstance(text, str) and word in text for text in texts)
 
 
 def _stored_names(nodes: Sequence[ast.AST]) -> set[str]:
@@ -103,6 +134,10 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_Constant = visit_Name
 
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        node.left, node.right = self.visit(node.left), self.visit(node.right)
+        return node
+
     def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
         if isinstance(target, ast.Name):
             return _call("assign", value, value, target.id)
@@ -118,7 +153,7 @@ class _Rewriter(ast.NodeTransformer):
         if node.value is None:
             return ast.copy_location(ast.Pass(), node)
         value = self.visit(node.value)
-        if "constexpr" in ast.unparse(node.annotation):
+        if _mentions(node.annotation, "constexpr"):
             value = _call("unwrap", value, value)
         else:
             value = self._assigned(node.target, value)
@@ -165,7 +200,7 @@ class _Rewriter(ast.NodeTransformer):
         return _call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        self.generic_visit(node)
+        node.value = self.visit(node.value)
         return (
             _call("value_of", node, node.value)
             if node.attr == "value" and isinstance(node.ctx, ast.Load)
@@ -211,7 +246,7 @@ class _Rewriter(ast.NodeTransformer):
         return carried
 
     def visit_For(self, node: ast.For) -> ast.stmt:
-        unrolled = "static_range" in ast.unparse(node.iter)
+        unrolled = _mentions(node.iter, "static_range")
         node.iter = _call("iterate", node, self.visit(node.iter), self._loop_body(node, unrolled))
         return node
 

@@ -170,8 +170,10 @@ class Kernel(KernelFunction):
         """The parameters that are annotated with a scalar type, such as `n: tl.int64`."""
         declared = {}
         for name, parameter in self.signature.parameters.items():
-            with contextlib.suppress(InputError):
-                declared[name] = types.to_type(str(parameter.annotation).rpartition(".")[2])
+            spelling = str(parameter.annotation).rpartition(".")[2]
+            if spelling[-1:].isdigit():  # every type has a width, and refusing a name is slow
+                with contextlib.suppress(InputError):
+                    declared[name] = types.to_type(spelling)
         return declared
 
 

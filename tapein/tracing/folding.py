@@ -169,8 +169,23 @@ def _mul(node: Node, a: Index, b: Index) -> Index | None:
 def _rem(node: Node, a: Index, b: Index) -> Index | None:
     """Kernels wrap indices to stay in range, which mostly changes nothing."""
     if a.low < 0 or a.high >= b.low:
-        return None
+        return _divided(node, a, b)
     return replace(at_rank(a, len(node.shape)), steers=_joined(a.steers, b.steers), wraps=())
+
+
+def _divided(node: Node, a: Index, b: Index) -> Index | None:
+    """Where programs' blocks begin a multiple of the divisor apart, as pages do, all share one pattern."""
+    a, divisor = at_rank(a, len(node.shape)), b.low
+    if node.from_memory or a.terms or a.wraps or not any(a.strides) or a.low < 0 or not 0 < divisor == b.high:
+        return None
+    base, phase = np.divmod(np.atleast_1d(a.base), divisor)
+    if (phase != phase[0]).any():
+        return None
+    rank = len(node.shape)
+    offsets = phase[0] + sum(along(i, rank, node.shape[i]) * step for i, step in enumerate(a.strides) if step)
+    if node.name == "rem":
+        return _fitted(offsets % divisor, rank)
+    return _add(node, _fitted(base, 0), _fitted(offsets // divisor, rank))
 
 
 def _cast(node: Node, a: Index) -> Index | None:
@@ -262,6 +277,7 @@ _INDEX_RULES: dict[str, Callable[..., Index | None]] = {
     "sub": _sub,
     "mul": _mul,
     "rem": _rem,
+    "idiv": _divided,
     "neg": lambda node, a: _scaled(a, -1),
     "cast": _cast,
     "iota": _iota,
@@ -290,13 +306,20 @@ def _leaf(node: Node, value: Array) -> Index | Condition:
     if node.dtype is BOOL:
         terms = () if value.all() else (np.ascontiguousarray(_compact(value)),)
         return Condition((None,) * rank, (None,) * rank, terms, steers)
+    form = _fitted(value, rank)
+    form.steers = steers
+    return form
+
+
+def _fitted(value: Array, rank: int) -> Index:
+    """The simplest form that has these lanes."""
     if value.size == 1:
         only = int(value.astype(np.int64).item())
-        return Index(only, (0,) * rank, (), only, only, steers)
+        return Index(only, (0,) * rank, (), only, only)
     value = (_compact(value) if rank else value).astype(np.int64)
     low, high = int(value.min()), int(value.max())
     if low == high:
-        return Index(low, (0,) * rank, (), low, high, steers)
+        return Index(low, (0,) * rank, (), low, high)
     base = value[(slice(None),) + (0,) * rank].copy()
     rest = _compact(value - as_term(base, rank)) if rank else base[:1] * 0
     strides = tuple(
@@ -305,8 +328,8 @@ def _leaf(node: Node, value: Array) -> Index | Condition:
     )
     evenly = sum(along(axis, rank, rest.shape[axis + 1]) * stride for axis, stride in enumerate(strides))
     if len(rest) == 1 and (rest == evenly).all():
-        return Index(base, strides, (), low, high, steers)
-    return Index(base, (0,) * rank, (np.ascontiguousarray(rest),), low, high, steers)
+        return Index(base, strides, (), low, high)
+    return Index(base, (0,) * rank, (np.ascontiguousarray(rest),), low, high)
 
 
 _GROWING = {"mul": np.multiply, "shl": np.left_shift}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sim_engine.collector import collector_paused
 from sim_engine.errors import KernelError, LimitError, TapeinError
 from sim_engine.program import Group, TracedKernel
 from sim_engine.progress import report_progress
@@ -28,6 +29,7 @@ MOST_PROGRAMS = 1 << 24
 _RESTLESS_SPLITS, _RESTLESS_SIZE = 3, 4
 
 
+@collector_paused()
 def trace_launch(
     name: str,
     grid: tuple[int, ...],

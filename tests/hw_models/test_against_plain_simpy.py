@@ -67,7 +67,8 @@ class PlainMachine(ChipMachine):
             if number >= 2:
                 yield bursts[number - 2]
                 yield my_turn.after(0)
-            visits = [self.env.process(self.visit(*stop)) for stop in zip(route.servers, route.service_ps)]
+            stops = [*(stop[:2] for stop in route.stops), *zip(*route.counted_ps())]
+            visits = [self.env.process(self.visit(*stop)) for stop in stops]
             bursts.append(self.env.process(self.after(visits, route.latency_ps)))
         self.env.process(self.finish([bursts[-1], *fill], finished))
         if tile is not None and (not hit or tile in self.lines):

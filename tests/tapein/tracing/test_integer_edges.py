@@ -65,3 +65,19 @@ def test_each_hop_of_a_pointer_chase_waits_for_the_one_before():
     assert time_ns(step_first, 48) == time_ns(step_last, 48)
     hop_ns = (time_ns(step_first, 8) - time_ns(step_first, 4)) / 4
     assert time_ns(step_first, 48) > 0.8 * 48 * hop_ns
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_quotients_and_remainders_address_what_numpy_computes(seed):
+    rng = np.random.default_rng(seed)
+    divisor, step, other = (int(x) for x in rng.integers((1, -3, 0), (13, 4, 4)))
+    apart, first = int(rng.choice([0, divisor, 3 * divisor, 5])), int(rng.integers(21, 40))
+    index = f"({first} + p * {apart} + i[:, None] * {step} + i[None, :] * {other})"
+    offset = f"{index} // {divisor} * 16 + {index} % {divisor}"
+    body = f"""
+        p, i = tl.program_id(0), tl.arange(0, 8)
+        tl.store(out + p * 64 + i[:, None] * 8 + i[None, :], tl.load(x + ({offset})))
+    """
+    out = np.zeros((3, 8, 8), np.int32)
+    assert not launch(body, 3, x=np.arange(4096, dtype=np.int32), out=out).findings
+    assert out.tolist() == [eval(offset, {"p": p, "i": np.arange(8)}).tolist() for p in range(3)]
