@@ -33,10 +33,20 @@ def open_device(options: dict[str, Any], folder: Path) -> tuple[Device, float]:
             f"pytest.mark.tapein has no option '{key}'. {suggest(key, ('tolerance', *_DEVICE_OPTIONS))}"
         )
     allowed = parse_share(options.pop("tolerance", DEFAULT_TOLERANCE), "pytest.mark.tapein: tolerance")
-    for key in ("chip", "precision", "rules"):
-        if isinstance(options.get(key), str | Path) and (folder / options[key]).is_file():
-            options[key] = folder / options[key]
+    options |= {
+        key: _beside(options[key], folder) for key in ("chip", "precision", "rules") if key in options
+    }
     return Device(verify_data=not options.get("timing_only"), **options), allowed
+
+
+def _beside(value: Any, folder: Path) -> Any:
+    """Paths start from the test's folder. Rules may be several, and be given as TABLE=FILE."""
+    if isinstance(value, list | tuple):
+        return [_beside(x, folder) for x in value]
+    if not isinstance(value, str | Path):
+        return value
+    table, equals, file = ("", "", value) if (folder / value).is_file() else str(value).rpartition("=")
+    return f"{table}{equals}{folder / file}" if (folder / file).is_file() else value
 
 
 @dataclass(frozen=True)

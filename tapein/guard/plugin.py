@@ -4,6 +4,7 @@ pytest loads this module in every project where tapein is installed, so it impor
 test asks for the fixture. Under pytest-xdist the workers judge, and only the controller writes files.
 """
 
+import inspect
 import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _GUARDED = pytest.StashKey[tuple["Device", float]]()
 _OUTCOME = pytest.StashKey[dict[str, Any]]()
+_FAILED = pytest.StashKey[bool]()
 _SUFFIX = ".tapein.json"
 
 
@@ -60,14 +62,17 @@ def _name(item: pytest.Item) -> str:
 class _Guard:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.update = config, config.getoption("tapein_update")
-        self.collected: dict[str, list[str]] = {}  # by file, the tests that use the fixture
+        self.collected: dict[str, list[str]] = {}  # by file, the tests that may use the fixture
         self.outcomes: list[dict[str, Any]] = []
         self.lines: list[str] = []
         self._baselines: dict[Path, Any] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         names = self.collected.setdefault(str(item.path), [])
-        if "tapein_device" in getattr(item, "fixturenames", ()):
+        may_ask_later = (
+            isinstance(item, pytest.Function) and "request" in inspect.signature(item.function).parameters
+        )
+        if may_ask_later or "tapein_device" in getattr(item, "fixturenames", ()):
             names.append(_name(item))
 
     @pytest.hookimpl(wrapper=True)
@@ -90,13 +95,17 @@ class _Guard:
             outcome = judge(device, self._baselines[item.path].get(_name(item)), allowed)
         except TapeinError as error:
             return str(error)
-        item.stash[_OUTCOME] = {**vars(outcome), "message": "", "file": str(item.path), "test": _name(item)}
-        return "" if self.update and outcome.status != "wrong" else outcome.message
+        message = "" if self.update and outcome.status != "wrong" else outcome.message
+        about = {"message": "", "fails": bool(message), "file": str(item.path), "test": _name(item)}
+        item.stash[_OUTCOME] = vars(outcome) | about
+        return message
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        if report.when == "call" and _OUTCOME in item.stash:
+        if report.failed and not (_OUTCOME in item.stash and item.stash[_OUTCOME]["fails"]):
+            item.stash[_FAILED] = True  # a subtest or a unittest case fails without raising
+        if report.when == "call" and _OUTCOME in item.stash and _FAILED not in item.stash:
             report.tapein = item.stash[_OUTCOME]
         return report
 
@@ -119,6 +128,8 @@ class _Guard:
             return
         from .summary import summarise
 
+        for outcome in self.outcomes:  # another fixture may have asked for it
+            self.collected.setdefault(outcome["file"], []).append(outcome["test"])
         # An id on the command line, or --last-failed, collects only part of a file.
         by_id = any("::" in argument for argument in config.args) or config.getoption("lf", False)
         whole = {} if by_id else {Path(file): set(names) for file, names in self.collected.items()}
