@@ -71,13 +71,17 @@ F16 = _float("f16", "float16", "f2", 10, -14, 65504.0)
 BF16 = _float("bf16", "bfloat16", "u2", 7, -126, (2 - 2.0**-7) * 2.0**127)
 F8E4M3 = _float("f8e4m3", "float8_e4m3fn", "u1", 3, -6, 448.0)
 F8E5M2 = _float("f8e5m2", "float8_e5m2", "u1", 2, -14, 57344.0)
+# AMD's forms, with one NaN in the place of -0 and no infinity.
+F8E4M3FNUZ = _float("f8e4m3fnuz", "float8_e4m3fnuz", "u1", 3, -7, 240.0)
+F8E5M2FNUZ = _float("f8e5m2fnuz", "float8_e5m2fnuz", "u1", 2, -15, 57344.0)
+FNUZ = (F8E4M3FNUZ, F8E5M2FNUZ)
 I64, I32, I16, I8 = (_integer(f"i{bits}", f"int{bits}") for bits in (64, 32, 16, 8))
 U64, U32, U16, U8 = (_integer(f"u{bits}", f"uint{bits}") for bits in (64, 32, 16, 8))
 BOOL = DType("bool", "bool", "b", 1, np.dtype(bool), np.dtype(bool), largest=1)
 
 DTYPES = {
     dtype.name: dtype
-    for dtype in (F64, F32, F16, BF16, F8E4M3, F8E5M2, I64, I32, I16, I8, U64, U32, U16, U8, BOOL)
+    for dtype in (F64, F32, F16, BF16, F8E4M3, F8E5M2, I64, I32, I16, I8, U64, U32, U16, U8, BOOL, *FNUZ)
 }
 
 _SPELLINGS = {
@@ -86,6 +90,8 @@ _SPELLINGS = {
     **{"fp" + name[1:]: dtype for name, dtype in DTYPES.items() if name.startswith("f")},
     **dict.fromkeys(("fp8", "f8", "e4m3", "float8e4m3", "float8e4nv", "fp8e4nv", "fp8e4m3fn"), F8E4M3),
     **dict.fromkeys(("e5m2", "float8e5", "fp8e5"), F8E5M2),
+    **dict.fromkeys(("float8e4b8", "fp8e4b8"), F8E4M3FNUZ),
+    **dict.fromkeys(("float8e5b16", "fp8e5b16"), F8E5M2FNUZ),
     **dict.fromkeys(("i1", "int1", "u1"), BOOL),
     "half": F16,
     "double": F64,

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from . import directed_rounding
 from .dtypes import DType
 from .rounding import Array, convert, decode, encode, round_to, truncate_mantissa
 
@@ -74,6 +75,11 @@ def _leading_zeros(x: Array) -> Array:
     return np.bitwise_count(~smeared)
 
 
+def _reverse_bits(x: Array) -> Array:
+    bits = np.unpackbits(np.ascontiguousarray(x).byteswap().reshape(-1).view(np.uint8), bitorder="little")
+    return np.packbits(bits).view(x.dtype).reshape(x.shape)
+
+
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     return a.astype(np.float64) * b + c if a.dtype.kind == "f" else a * b + c
 
@@ -107,12 +113,16 @@ def _by_element(
     return lambda x: np.vectorize(safely, otypes=[np.float64])(x.astype(np.float64))
 
 
+def _normal_quantile(x: float) -> float:
+    from statistics import NormalDist
+
+    return NormalDist().inv_cdf(x)
+
+
 def _erfinv(x: float) -> float:
     if abs(x) < 1e-4:  # 1 - x would lose its digits
         return math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3)
-    from statistics import NormalDist
-
-    return math.copysign(NormalDist().inv_cdf((1 - abs(x)) / 2), x) / math.sqrt(2)
+    return math.copysign(_normal_quantile((1 - abs(x)) / 2), x) / math.sqrt(2)
 
 
 def _where(condition: Array, chosen: Array, other: Array) -> Array:
@@ -225,7 +235,8 @@ OPS: dict[str, OpSpec] = {
         Cost.SIMPLE, False,
         add=np.add, sub=np.subtract, mul=np.multiply, fma=_fused_multiply_add, mulhi=_high_product,
         shl=np.left_shift, shr=np.right_shift, popcount=lambda x: np.bitwise_count(_unsigned(x)),
-        clz=_leading_zeros, ldexp=np.ldexp, nextafter=np.nextafter,
+        clz=_leading_zeros, ldexp=np.ldexp, nextafter=np.nextafter, reverse_bits=_reverse_bits,
+        narrow_directed=directed_rounding.narrow, fma_directed=directed_rounding.multiply_add,
     ),
     **_each(
         Cost.SIMPLE, True,
@@ -235,14 +246,19 @@ OPS: dict[str, OpSpec] = {
         bit_xor=np.bitwise_xor, invert=np.invert, eq=np.equal, ne=np.not_equal, lt=np.less,
         le=np.less_equal, gt=np.greater, ge=np.greater_equal,
     ),
-    **_each(Cost.DIVIDE, False, div=np.true_divide, idiv=_truncating_divide, rem=_remainder),
+    **_each(
+        Cost.DIVIDE, False,
+        div=np.true_divide, idiv=_truncating_divide, rem=_remainder, div_directed=directed_rounding.divide,
+    ),
     **_each(
         Cost.SPECIAL, False,
         exp=np.exp, exp2=np.exp2, expm1=np.expm1, log=np.log, log2=np.log2, log10=np.log10, log1p=np.log1p,
         sqrt=np.sqrt, rsqrt=lambda x: 1 / np.sqrt(x), cbrt=np.cbrt, pow=np.power, erf=_erf, sin=np.sin,
         cos=np.cos, tan=np.tan, asin=np.arcsin, acos=np.arccos, atan=np.arctan, atan2=np.arctan2,
         sinh=np.sinh, cosh=np.cosh, tanh=np.tanh, asinh=np.arcsinh, acosh=np.arccosh, atanh=np.arctanh,
-        erfc=_by_element(math.erfc), lgamma=_by_element(math.lgamma),
+        erfc=_by_element(math.erfc), lgamma=_by_element(math.lgamma), sqrt_directed=directed_rounding.square_root,
+        tgamma=_by_element(math.gamma, lambda x: math.copysign(math.inf, x) if x >= 0 else math.nan),
+        normcdfinv=_by_element(_normal_quantile, lambda x: (x - 0.5) * math.inf if x in (0, 1) else math.nan),
         erfinv=_by_element(_erfinv, lambda x: x * math.inf if abs(x) == 1 else math.nan),
     ),
     "sum": OpSpec(Cost.REDUCE, _sum),

@@ -1,4 +1,4 @@
-"""Moving values between dtypes as hardware does: to nearest, ties to even, and f8e4m3 saturates."""
+"""Moving values between dtypes as hardware does: to nearest, ties to even, and types with no infinity saturate."""
 
 from functools import cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import BF16, F8E4M3, F8E5M2, F16, F32, DType, as_dtype
+from .dtypes import BF16, F8E4M3, F8E5M2, F16, F32, FNUZ, DType, as_dtype
 
 Array = NDArray[Any]
 
@@ -22,6 +22,8 @@ def round_to(values: Array, dtype: DType) -> Array:
         return round_to(values.reshape(1), dtype).reshape(())
     if dtype is F16 and (values.size < _FEW or values.dtype != np.float32):
         return values.astype(np.float16).astype(np.float32)
+    if dtype in FNUZ:
+        return _round_float64(values.astype(np.float64), dtype) + np.float32(0)  # the sum turns -0 into 0
     if values.dtype != np.float32:
         return _round_float64(values, dtype)
     if dtype is BF16:
@@ -65,7 +67,7 @@ def _round_float64(values: Array, dtype: DType) -> Array:
 
 def _limit(values: Array, dtype: DType) -> Array:
     beyond = np.abs(values) > dtype.largest
-    values[beyond] = np.copysign(dtype.largest if dtype is F8E4M3 else np.inf, values[beyond])
+    values[beyond] = np.copysign(dtype.largest if dtype in (F8E4M3, *FNUZ) else np.inf, values[beyond])
     return values
 
 
@@ -98,9 +100,11 @@ def _byte_values(dtype: DType) -> Array:
     codes = np.arange(256)
     if dtype is F8E5M2:
         return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    exponent, mantissa = codes >> 3 & 15, codes & 7
-    size = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    size[codes & 127 == 127] = np.nan
+    exponent, mantissa = np.divmod(codes & 127, 1 << dtype.mantissa_bits)
+    size = (mantissa * dtype.epsilon + (exponent > 0)) * 2.0 ** (
+        np.maximum(exponent - 1, 0) + dtype.min_exponent
+    )
+    size[codes == 128 if dtype in FNUZ else codes & 127 == 127] = np.nan
     return np.where(codes < 128, size, -size).astype(np.float32)
 
 
@@ -141,6 +145,9 @@ def encode(values: Array, dtype: DType) -> Array:
         return np.asarray(bits >> 16).astype(np.uint16)
     if dtype is F8E5M2:
         return np.asarray(_encode_float16(values).view(np.uint16) >> 8).astype(np.uint8)
+    if dtype in FNUZ:  # a NaN sorts past the last code, to 128
+        codes = np.searchsorted(_byte_values(dtype)[:128], np.abs(values))
+        return np.asarray(codes | (values < 0) * 128).astype(np.uint8)
     size = np.asarray(np.abs(values) * np.float32(2.0**-120)).view(np.uint32) >> 20
     return np.asarray(np.minimum(size, 127) | (bits >> 24 & 128)).astype(np.uint8)
 

@@ -4,9 +4,9 @@ import sys
 from builtins import slice, tuple
 from typing import Any
 
-from sim_engine.errors import suggest
-
-from . import extra, math, random, target_info
+from . import extra, math, mistakes, random, target_info
+from .aggregates import aggregate as _aggregate
+from .aggregates import aggregate_replace
 from .combining import associative_scan, reduce
 from .creation import arange, full, num_programs, program_id, swizzle2d, zeros, zeros_like
 from .debugging import device_assert, device_print, static_assert, static_print
@@ -159,7 +159,4 @@ def __getattr__(name: str) -> Any:
         for known, value in globals().items()
         if type(value) is not type(sys) and not known.startswith("_")
     ]
-    advice = suggest(name, public)
-    raise AttributeError(
-        f"tapein.language has no '{name}'. {advice if '?' in advice else 'See docs/language.md.'}"
-    )
+    raise AttributeError(f"tapein.language has no '{name}'. {mistakes.advice_on_name(name, public)}")

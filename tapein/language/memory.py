@@ -34,10 +34,17 @@ _CHOICES = {
 
 
 def _check_options(**options: str | None) -> None:
-    """These change nothing here, but a misspelt one would not compile for a GPU."""
+    """A misspelt one would not compile for a GPU."""
     for name, value in options.items():
         if value and value not in _CHOICES[name]:
             raise KernelError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}.")
+
+
+def _atomic_attrs(kind: str, sem: str | None, scope: str | None) -> dict[str, Any]:
+    """`sem` and `scope` change no value or time, but the sanitizer needs to know what they do not order."""
+    _check_options(sem=sem, scope=scope)
+    lacking = {"acquires": sem in ("relaxed", "release"), "releases": sem in ("relaxed", "acquire")}
+    return {"kind": kind} | {name: False for name, lacks in lacking.items() if lacks or scope == "cta"}
 
 
 def _is_block_pointer(pointer: Any, *lane_options: Any) -> bool:
@@ -126,12 +133,11 @@ def _atomic(kind: str) -> Callable[..., Block]:
     def atomic(
         pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
     ) -> Block:
-        _check_options(sem=sem, scope=scope)
         element = _element_type(pointer, f"atomic_{kind}")
         narrow = element.itemsize < 4 and not (kind == "add" and element.is_standard_floating())
         if narrow or (element.is_floating() and kind in ("and", "or", "xor")):
             raise KernelError(f"tl.atomic_{kind} does not take {element}. Use a tensor of 32-bit elements.")
-        return _transfer("atomic", pointer, mask, [to_block(val)], {"kind": kind})
+        return _transfer("atomic", pointer, mask, [to_block(val)], _atomic_attrs(kind, sem, scope))
 
     atomic.__name__, atomic.__doc__ = f"atomic_{kind}", "Returns the old value."
     return method()(atomic)
@@ -144,10 +150,11 @@ atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
 @method()
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> Block:
     """Stores `val` where the cell equals `cmp`, and returns the old value."""
-    _check_options(sem=sem, scope=scope)
     if (element := _element_type(pointer, "atomic_cas")).itemsize < 2:
         raise KernelError(f"tl.atomic_cas does not take {element}. Use a tensor of 32-bit elements.")
-    return _transfer("atomic", pointer, None, [to_block(cmp), to_block(val)], {"kind": "cas"})
+    return _transfer(
+        "atomic", pointer, None, [to_block(cmp), to_block(val)], _atomic_attrs("cas", sem, scope)
+    )
 
 
 @method()
@@ -159,7 +166,7 @@ def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: s
 def atomic_store(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
 ) -> None:
-    _transfer("atomic", pointer, mask, [to_block(val)], {"kind": "xchg"})
+    _transfer("atomic", pointer, mask, [to_block(val)], _atomic_attrs("xchg", sem, scope))
 
 
 @method()

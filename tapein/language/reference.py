@@ -31,6 +31,7 @@ _GROUPS = {
     "remote": "Between chips",
     "debugging": "Debugging",
     "function": "Compile time",
+    "aggregates": "Compile time",
     "hints": "Hints (no effect)",
     "unsupported": _REFUSED,
 }

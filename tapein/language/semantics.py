@@ -112,9 +112,6 @@ class Block(Dynamic):
             )
         return np.asarray(np.zeros(self.shape, self.node.dtype.numpy) if values is None else values, dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"a block has no attribute '{name}'")
-
 
 def method(*names: str) -> Callable[[Function], Function]:
     """Make the function a method of blocks too, under its own name or under `names`."""

@@ -65,6 +65,8 @@ def _index(block: Block, index: Any) -> Block:
             shape.append(1)
         elif isinstance(item, slice) and item.start is item.stop is item.step is None:
             shape += [sizes.pop(0)] if sizes else []
+        elif block.dtype.is_ptr() and not block.shape:
+            raise KernelError("a pointer cannot be indexed. Read through it with tl.load(pointer + offsets).")
         else:
             raise KernelError(
                 "a block can be indexed only with None and ':'. Use a mask, tl.gather or tl.split."

@@ -167,6 +167,8 @@ float16, float32, float64 = (dtype(f"fp{bits}", as_dtype(f"f{bits}")) for bits i
 bfloat16 = dtype("bf16", dtypes.BF16)
 float8e4nv = dtype("fp8e4nv", dtypes.F8E4M3)
 float8e5 = dtype("fp8e5", dtypes.F8E5M2)
+float8e4b8 = dtype("fp8e4b8", dtypes.F8E4M3FNUZ)
+float8e5b16 = dtype("fp8e5b16", dtypes.F8E5M2FNUZ)
 
 
 class _Unmodelled(dtype):
@@ -182,10 +184,9 @@ class _Unmodelled(dtype):
         return super().__getattr__(name)
 
 
-float8e4b8, float8e4b15 = _Unmodelled("fp8e4b8", 3, 8), _Unmodelled("fp8e4b15", 3, 15)
-float8e5b16 = _Unmodelled("fp8e5b16", 2, 16)
+float8e4b15 = _Unmodelled("fp8e4b15", 3, 15)  # neither torch nor NumPy has it
 
-UNMODELLED = {found.name: found for found in (float8e4b8, float8e4b15, float8e5b16)}
+UNMODELLED = {float8e4b15.name: float8e4b15}
 _BY_ELEMENT = {found.element: found for found in list(globals().values()) if type(found) is dtype}
 
 

@@ -12,6 +12,7 @@ from sim_engine.errors import DoesNotFitError, KernelError, TapeinError
 
 from .. import language
 from ..language import host
+from ..language.aggregates import aggregate
 from ..language.function import constexpr_function
 from ..runtime import autotune
 from ..runtime.kernel import Kernel
@@ -88,6 +89,10 @@ def _host_modules() -> dict[str, dict[str, Any]]:
         "triton": {
             **runtime,
             **{"cdiv": host.cdiv, "next_power_of_2": host.next_power_of_2, "language": language},
+            **{
+                "aggregate": aggregate,
+                "must_use_result": lambda fn, *why: (lambda fn: fn) if isinstance(fn, str) else fn,
+            },
             **{"set_allocator": lambda allocator: None, "__version__": VERSION, "is_stand_in": True},
         },
     }

@@ -3,13 +3,14 @@
 import enum
 import functools
 from collections.abc import Callable
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 from sim_engine.errors import KernelError
 
 from .. import language
 from ..language import host, types
+from ..language.aggregates import aggregate_class
 from ..language.function import translate
 from ..language.unsupported import refused
 from ..runtime.kernel import Kernel
@@ -129,23 +130,13 @@ def _compile_time_function(fn: Any) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=256)
 def _aggregate(original: Any) -> type:
-    """A `@triton.aggregate` class as a plain one, with the same fields and methods."""
-    fields = tuple(original.__annotations__)
-    defaults = getattr(original, "__aggregate_defaults__", {})
-
-    def fill(self: Any, *args: Any, **kwargs: Any) -> None:
-        for name, value in (defaults | dict(zip(fields, args)) | kwargs).items():
-            setattr(self, name, translate(value))
-
-    def method(member: Any) -> Any:
-        function = translate(member) if hasattr(member, "fn") else _compile_time_function(member)
-        return lambda *args, **kwargs: function(*args, **kwargs)
-
+    """A `@triton.aggregate` class as one of ours, with the same fields and methods."""
     constructor, *members = original.hash_attrs
-    methods = {getattr(member, "fn", member).__name__: method(member) for member in members}
-    written = not getattr(constructor, "__module__", "").startswith("triton.")
-    return type(
-        original.__name__,
-        (SimpleNamespace,),
-        methods | {"__init__": method(constructor) if written else fill},
-    )
+    named = {getattr(member, "fn", member).__name__: member for member in members}
+    if not getattr(constructor, "__module__", "").startswith("triton."):
+        named["__init__"] = constructor
+    methods = {
+        name: translate(x) if hasattr(x, "fn") else _compile_time_function(x) for name, x in named.items()
+    }
+    defaults = getattr(original, "__aggregate_defaults__", {})
+    return aggregate_class(original.__name__, tuple(original.__annotations__), defaults, methods)

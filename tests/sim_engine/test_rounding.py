@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from sim_engine.dtypes import BF16, F8E4M3, F8E5M2, F16, I8, as_dtype
+from sim_engine.dtypes import BF16, F8E4M3, F8E5M2, F16, FNUZ, I8, as_dtype
 from sim_engine.errors import InputError
 from sim_engine.rounding import convert, decode, encode
 
-NARROW = [F16, BF16, F8E4M3, F8E5M2]
+NARROW = [F16, BF16, F8E4M3, F8E5M2, *FNUZ]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -37,7 +37,8 @@ def test_ties_neighbours_and_random_bits_round_to_nearest_even(dtype, source):
     ties = exact[:-1] / 2 + exact[1:] / 2
     noise = np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32).view(np.float32)
     values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), noise])
-    saturated = np.clip(values, -448, 448) if dtype is F8E4M3 else values
+    limit = exact[np.isfinite(exact)].max()
+    saturated = values if np.isinf(exact).any() else np.clip(values, -limit, limit)
     assert_same_floats(
         convert(values.astype(source), dtype), saturated.astype(dtype.numpy).astype(np.float32)
     )

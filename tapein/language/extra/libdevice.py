@@ -23,7 +23,8 @@ exp, exp2, expm1, log, log2, log10, log1p = _ops("exp exp2 expm1 log log2 log10 
 sin, cos, tan, asin, acos, atan, atan2 = _ops("sin cos tan asin acos atan atan2")
 sinh, cosh, tanh, asinh, acosh, atanh = _ops("sinh cosh tanh asinh acosh atanh")
 sqrt, rsqrt, cbrt, pow, floor, ceil, trunc, rint = _ops("sqrt rsqrt cbrt pow floor ceil trunc rint")
-erf, erfc, erfinv, lgamma, nextafter = _ops("erf erfc erfinv lgamma nextafter")
+erf, erfc, erfinv, normcdfinv = _ops("erf erfc erfinv normcdfinv")
+lgamma, tgamma, nextafter = _ops("lgamma tgamma nextafter")
 add_rn, sub_rn, mul_rn, div_rn = (
     float_function(op, f"libdevice.{op}_rn") for op in ("add", "sub", "mul", "div")
 )
@@ -61,18 +62,40 @@ def cospi(x: Any) -> Block:
     return cos(fmod(x, 2.0) * _math.pi)
 
 
+def _norm(name: str, *values: Any) -> Block:
+    blocks = float_operands(f"libdevice.{name}", *values)
+    first, *others = (convert(block, types.float64) for block in blocks)  # the squares may overflow fp32
+    total = first * first
+    for value in others:
+        total = fma(value, value, total)
+    return convert(sqrt(total), blocks[0].dtype)
+
+
 def hypot(x: Any, y: Any) -> Block:
-    a, b = float_operands("libdevice.hypot", x, y)
-    wide_a, wide_b = convert(a, types.float64), convert(b, types.float64)  # the squares may overflow fp32
-    return convert(sqrt(fma(wide_a, wide_a, wide_b * wide_b)), a.dtype)
+    return _norm("hypot", x, y)
 
 
-def rhypot(x: Any, y: Any) -> Block:
-    return rcp_rn(hypot(x, y))
+def norm3d(x: Any, y: Any, z: Any) -> Block:
+    return _norm("norm3d", x, y, z)
+
+
+def norm4d(x: Any, y: Any, z: Any, w: Any) -> Block:
+    return _norm("norm4d", x, y, z, w)
+
+
+def _reciprocal(function: Function) -> Function:
+    return lambda *values: rcp_rn(function(*values))
+
+
+rhypot, rnorm3d, rnorm4d = _reciprocal(hypot), _reciprocal(norm3d), _reciprocal(norm4d)
 
 
 def normcdf(x: Any) -> Block:
     return erfc(_float(x, "normcdf") * -_math.sqrt(0.5)) * 0.5
+
+
+def erfcinv(x: Any) -> Block:
+    return normcdfinv(_float(x, "erfcinv") * 0.5) * -_math.sqrt(0.5)
 
 
 def saturatef(x: Any) -> Block:
@@ -154,6 +177,75 @@ def mulhi(x: Any, y: Any) -> Block:
     return high - where(a < 0, b, 0) - where(b < 0, a, 0) if a.dtype.is_int_signed() else high
 
 
+def brev(x: Any) -> Block:
+    bits = _integer(x, "brev")
+    return apply("reverse_bits", (bits,), bits.dtype)
+
+
+def mul24(x: Any, y: Any) -> Block:
+    """The product of the low 24 bits of each."""
+    a, b = promote(_integer(x, "mul24"), _integer(y, "mul24"))
+    return (a << 8 >> 8) * (b << 8 >> 8)
+
+
+def hadd(x: Any, y: Any) -> Block:
+    """The mean, rounded down, with no overflow."""
+    a, b = promote(_integer(x, "hadd"), _integer(y, "hadd"))
+    return (a & b) + ((a ^ b) >> 1)
+
+
+def rhadd(x: Any, y: Any) -> Block:
+    """The mean, rounded up, with no overflow."""
+    a, b = promote(_integer(x, "rhadd"), _integer(y, "rhadd"))
+    return (a | b) - ((a ^ b) >> 1)
+
+
+def sad(x: Any, y: Any, z: Any) -> Block:
+    """`abs(x - y) + z`."""
+    a, b = promote(_integer(x, "sad"), _integer(y, "sad"))
+    return where(a > b, a - b, b - a) + convert(_integer(z, "sad"), a.dtype)
+
+
+def _pair(high: Any, low: Any, name: str) -> Block:
+    upper, lower = (convert(convert(_integer(x, name), types.uint32), types.uint64) for x in (high, low))
+    return upper << 32 | lower
+
+
+def byte_perm(x: Any, y: Any, selectors: Any) -> Block:
+    """Each of the four low nibbles of `selectors` picks a byte of the result: 0 to 3 from `x`, 4 to 7 from `y`."""
+    pool, picks = _pair(y, x, "byte_perm"), convert(_integer(selectors, "byte_perm"), types.uint64)
+    a, b, c, d = ((pool >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i for i in range(4))
+    return convert(a | b | c | d, types.int32)
+
+
+def hiloint2double(high: Any, low: Any) -> Block:
+    return cast(_pair(high, low, "hiloint2double"), types.float64, bitcast=True)
+
+
+def double2loint(x: Any) -> Block:
+    return convert(cast(x, types.int64, bitcast=True), types.int32)
+
+
+def double2hiint(x: Any) -> Block:
+    return convert(cast(x, types.int64, bitcast=True) >> 32, types.int32)
+
+
+def _directed(name: str, mode: str) -> Function:
+    op, arrange = _DIRECTED[name]
+
+    def function(*values: Any) -> Block:
+        blocks = float_operands(f"libdevice.{name}_{mode}", *arrange(*values))
+        if blocks[0].dtype is not types.float32:
+            raise KernelError(f"libdevice.{name}_{mode} is not supported for fp64. Use fp32, or {name}_rn.")
+        return apply(op, blocks, types.float32, mode=mode)
+
+    return function
+
+
+def _narrowing(source: types.dtype, mode: str) -> Function:
+    return lambda x: apply("narrow_directed", (cast(x, source),), types.float32, mode=mode)
+
+
 def _reinterpret(kind: types.dtype) -> Function:
     return lambda x: cast(x, kind, bitcast=True)
 
@@ -182,14 +274,24 @@ nearbyint, scalbn, isfinited, sqrt_rn, rsqrt_rn, fma_rn = rint, ldexp, finitef, 
 fast_sinf, fast_cosf, fast_tanf, fast_tanhf, fast_powf, fast_dividef = sin, cos, tan, tanh, pow, div_rn
 fast_expf, fast_exp10f, fast_logf, fast_log2f, fast_log10f = exp, exp10, log, log2, log10
 
-_DIRECTED = (
-    "add sub mul div rcp sqrt fma double2float int2float uint2float ll2float ull2float ll2double ull2double"
-)
-_OTHERS = """j0 j1 jn y0 y1 yn cyl_bessel_i0 cyl_bessel_i1 norm3d norm4d rnorm3d rnorm4d erfcx erfcinv normcdfinv
-tgamma rcp64h byte_perm mul24 brev sad hadd rhadd hiloint2double double2loint double2hiint"""
+_DIRECTED: dict[str, tuple[str, Callable[..., tuple[Any, ...]]]] = {
+    "add": ("fma_directed", lambda x, y: (x, 1.0, y)),
+    "sub": ("fma_directed", lambda x, y: (y, -1.0, x)),
+    "mul": ("fma_directed", lambda x, y: (x, y, -0.0)),
+    "fma": ("fma_directed", lambda x, y, z: (x, y, z)),
+    "div": ("div_directed", lambda x, y: (x, y)),
+    "rcp": ("div_directed", lambda x: (1.0, x)),
+    "sqrt": ("sqrt_directed", lambda x: (x,)),
+}
+_MODES = ("rz", "rd", "ru")
+for _mode in _MODES:
+    globals().update({f"{name}_{_mode}": _directed(name, _mode) for name in _DIRECTED})
+    for _name, _source in (("double", types.float64), ("int", types.int32), ("uint", types.uint32)):
+        globals()[f"{_name}2float_{_mode}"] = _narrowing(_source, _mode)
+
 for _name in [
-    *(f"{name}_{mode}" for name in _DIRECTED.split() for mode in ("rz", "rd", "ru")),
-    *_OTHERS.split(),
+    *(f"{name}_{mode}" for name in ("ll2float", "ull2float", "ll2double", "ull2double") for mode in _MODES),
+    *("j0", "j1", "jn", "y0", "y1", "yn", "cyl_bessel_i0", "cyl_bessel_i1", "erfcx", "rcp64h"),
 ]:
     globals()[_name] = refused(f"libdevice.{_name}", "docs/language.md lists the functions that are.")
 

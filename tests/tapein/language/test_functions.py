@@ -75,6 +75,10 @@ CASES = {
     "libdevice.popc(n)": np.vectorize(lambda n: (int(n) % 2**32).bit_count())(N),
     "libdevice.clz(n)": np.vectorize(lambda n: 32 - (int(n) % 2**32).bit_length())(N),
     "libdevice.ffs(n)": np.vectorize(lambda n: int(n & -n).bit_length())(N),
+    "libdevice.tgamma(x)": each(math.gamma),
+    "libdevice.normcdfinv(libdevice.normcdf(x.to(tl.float64)))": X,
+    "libdevice.erfcinv(libdevice.erfc(x.to(tl.float64)))": X,
+    "libdevice.norm3d(x, 1.0, 2.0), libdevice.rnorm4d(x, x, x, x)": [np.sqrt(X**2 + 5), 0.5 / abs(X)],
     "libdevice.mulhi(n, -(2**30))": N.astype(np.int64) * -(2**30) >> 32,
 }
 for _name in (
@@ -231,7 +235,7 @@ def test_device_print_and_assert(capsys):
             "inline_asm_elementwise",
         ),
         ("libdevice.j0(1.0)", "libdevice.j0"),
-        ("n.to(tl.float8e4b8)", "fp8e4b8"),
+        ("libdevice.div_rz(n.to(tl.float64), 3.0)", "libdevice.div_rz"),
         ("tl.zeros((2,), tl.float8e4b15)", "fp8e4b15"),
     ],
 )

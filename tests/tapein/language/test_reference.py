@@ -27,7 +27,6 @@ def test_the_example_in_the_manual_runs():
 def test_every_public_name_of_triton_exists():
     theirs = pytest.importorskip("triton.language")
     of_the_compiler = {
-        "aggregate_replace",
         "constexpr_type",
         "pi32_t",
         "tensor_descriptor_type",
