@@ -32,10 +32,11 @@ def find_out_of_bounds(kernel: TracedKernel) -> list[Finding]:
 def _finding(site: Site, who: str, access: Access, element: int) -> Finding:
     tensor = access.tensor
     offset = element * access.dtype.itemsize // tensor.dtype.itemsize - tensor.offset
-    layout = f"shape {format_shape(tensor.shape)}" + (
-        "" if tensor.is_dense else f", strides {tensor.strides}"
-    )
-    advice = "Check the mask" if access.mask else "Add a mask"
+    layout, advice = f"shape {format_shape(tensor.shape)}", "Check the mask" if access.mask else "Add a mask"
+    low, high = tensor.reach
+    if tensor.size and high - low != tensor.size:
+        layout += f", strides {tensor.strides}"
+        advice += ". If the kernel ignores strides, give it a contiguous tensor"
     message = (
         f"{who} element {offset} from the start of '{tensor.name}', which is outside it ({layout}). {advice}."
     )

@@ -5,15 +5,30 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..access import Access
+from ..dtypes import U8
 from ..findings import Finding
 from ..op_log import Allocate, Entry, Expectation, Free, HostWrite, Launch
 from ..program import Site
 from ..rounding import Array
 from ..runs import Runs, byte_runs
 from ..tensors import Buffer, TensorView
-from ..uses import Use, uses_by_buffer
+from ..uses import Use, needed_values, uses_by_buffer
+from .fresh_memory import fresh_bytes
 from .intervals import MOST_RUNS, ByteSet, Touches, name_element
 from .races import gave_up
+
+_Read = tuple[Use, int, int]
+"""A template, a program and the byte that it finds unwritten."""
+
+
+@dataclass(eq=False)
+class UnwrittenLoads:
+    """The loads of one launch that meet unwritten bytes of a buffer. A replay may show that it discards those lanes."""
+
+    buffer: Buffer
+    unwritten: ByteSet
+    findings: list[Finding]
+    are_used: bool = True
 
 
 @dataclass
@@ -24,7 +39,7 @@ class _Written:
     pending: list[Use] = field(default_factory=list)
     last_store: Site | None = None
 
-    def add(self, runs: list[Runs]) -> None:
+    def add(self, runs: list[Runs | ByteSet]) -> None:
         self.known = ByteSet.of(
             [self.known.starts, *(x.starts for x in runs)], [self.known.stops, *(x.stops for x in runs)]
         )
@@ -39,15 +54,51 @@ def _runs_of(tensor: TensorView) -> Runs:
     return byte_runs(Access(tensor, tensor.dtype, tensor.shape, base, tensor.strides, low=low, high=high), 1)
 
 
+def _written_by(write: HostWrite) -> Runs | ByteSet:
+    """A host array is copied in whole, as bytes, with the parts that are still fresh."""
+    tensor, raw = write.tensor, write.source
+    is_whole = tensor.dtype is U8 and tensor.shape == (tensor.buffer.nbytes,) and tensor.strides == (1,)
+    if is_whole and isinstance(raw, np.ndarray) and raw.shape == tensor.shape and raw.flags.c_contiguous:
+        return fresh_bytes(raw).complement(len(raw))
+    return _runs_of(tensor)
+
+
+def _reads(use: Use) -> bool:
+    """An atomic builds on the cell's value, unless it only replaces it."""
+    return use.is_needed or (use.op.name == "atomic" and use.op.attrs["kind"] != "xchg")
+
+
+def _is_sure_to_matter(use: Use) -> bool:
+    """A replay follows no lane of an atomic, or of a load that decided that nothing more runs."""
+    return use.op.name == "atomic" or (
+        use.op.steered is not None and use.index not in needed_values(use.group)
+    )
+
+
+def _finding(launch: Launch, use: Use, program: int, byte: int) -> Finding:
+    message = (
+        f"program {launch.kernel.describe(program)} reads {name_element(use.access.tensor, byte)}, which nothing "
+        "has written. Write it first, or make the tensor with zeros and not with empty."
+    )
+    return Finding("uninitialized_read", "error", use.op.site.file, use.op.site.line, message)
+
+
 class InitializationCheck:
     """Feed it the entries of a log in order."""
 
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
+        self._findings: list[Finding] = []
+        self._loads: list[UnwrittenLoads] = []
         self._partly_written: dict[Buffer, _Written] = {}
         self._last_site = Site("", 0)
 
-    def see(self, entry: Entry) -> None:
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self._findings, *(x for loads in self._loads if loads.are_used for x in loads.findings)]
+
+    def see(self, entry: Entry) -> list[UnwrittenLoads]:
+        """Returns what a replay of the entry could still excuse."""
+        before = len(self._loads)
         if isinstance(entry, Allocate):
             if entry.buffer.nbytes and not entry.buffer.is_semaphore:
                 self._partly_written[entry.buffer] = _Written()
@@ -57,13 +108,14 @@ class InitializationCheck:
             self._see_launch(entry)
         elif entry.tensor.size and (written := self._up_to_date(entry.tensor.buffer)):
             if isinstance(entry, HostWrite):
-                written.add([_runs_of(entry.tensor)])
+                written.add([_written_by(entry)])
             elif isinstance(entry, Expectation):
                 self._check_output(entry.tensor, written)
+        return self._loads[before:]
 
     def forget(self) -> None:
         """Let go of the findings, and of the launches whose writes have not been looked at."""
-        self.findings = []
+        self._findings, self._loads = [], []
         for buffer in [buffer for buffer, written in self._partly_written.items() if written.pending]:
             self._up_to_date(buffer)
 
@@ -84,7 +136,7 @@ class InitializationCheck:
         return written
 
     def _give_up(self, use: Use) -> None:
-        self.findings.append(gave_up(use, "unwritten elements"))
+        self._findings.append(gave_up(use, "unwritten elements"))
         del self._partly_written[use.access.tensor.buffer]
 
     def _see_launch(self, launch: Launch) -> None:
@@ -92,7 +144,7 @@ class InitializationCheck:
             (group.ops[-1].site for group in launch.kernel.groups if group.ops), self._last_site
         )
         for buffer, uses in uses_by_buffer(launch.kernel, self._partly_written).items():
-            reads = [use for use in uses if use.op.name == "atomic" or use.is_needed]
+            reads = [use for use in uses if _reads(use)]
             writes = [use for use in uses if use.op.writes_memory]
             if reads and (written := self._up_to_date(buffer)):
                 self._check_reads(launch, reads, writes, written)
@@ -106,29 +158,47 @@ class InitializationCheck:
             read, item = use.access, use.access.dtype.itemsize
             if not written.covers(read.low * item, min(read.high * item, read.tensor.buffer.nbytes)):
                 doubtful.setdefault(use.op.site, []).append(use)
-        if not writes:
-            for alike in doubtful.values():
-                self._check_site(launch, alike, written)
+        if not doubtful:
             return
-        suspects = {id(use) for alike in doubtful.values() for use in alike}
+        buffer = reads[0].access.tensor.buffer
+        if writes:
+            suspects = [use for alike in doubtful.values() for use in alike]
+            stale, unwritten = self._read_before_written(launch, suspects, writes, written)
+        else:
+            stale = [gap for alike in doubtful.values() if (gap := self._first_gap(alike, written))]
+            unwritten = written.known.complement(buffer.nbytes)
+        findings = [_finding(launch, *read) for read in stale]
+        if any(_is_sure_to_matter(use) for use, _, _ in stale):
+            self._findings += findings
+        elif stale:
+            self._loads.append(UnwrittenLoads(buffer, unwritten, findings))
+
+    def _read_before_written(
+        self, launch: Launch, reads: list[Use], writes: list[Use], written: _Written
+    ) -> tuple[list[_Read], ByteSet]:
+        """A read of each template that is the first to touch unwritten bytes, and all such bytes."""
         uses = sorted({id(use): use for use in (*reads, *writes)}.values(), key=lambda use: use.index)
-        if not suspects:
-            return
         if sum(use.run_count() for use in uses) > MOST_RUNS:
-            return self._give_up(uses[0])
-        touches = Touches.of(uses, launch)
+            self._give_up(uses[0])
+            return [], ByteSet.of([], [])
+        touches, cuts = Touches.of(uses, launch), [written.known.starts, written.known.stops]
+        suspects = set(map(id, reads))
         is_read = np.array([id(use) in suspects for use in uses])[touches.use]
-        for byte, access in touches.pieces([written.known.starts, written.known.stops]):
+        found, starts = [], []
+        for byte, access in touches.pieces(cuts):
             # Only the first access to a piece can find it unwritten, or else an earlier read did too.
             first = np.r_[True, byte[1:] != byte[:-1]] & is_read[access]
-            stale = np.flatnonzero(first & (written.known.covered_until(byte) == byte))
+            stale = np.flatnonzero(first & ~written.known.contains(byte))
+            starts.append(byte[stale])
             for position in stale[np.unique(touches.use[access[stale]], return_index=True)[1]].tolist():
-                found = access[position]
-                self._report(
-                    launch, uses[touches.use[found]], int(touches.program[found]), int(byte[position])
-                )
+                touch = access[position]
+                found.append((uses[touches.use[touch]], int(touches.program[touch]), int(byte[position])))
+        if not found:
+            return [], ByteSet.of([], [])
+        edges = touches.edges(cuts)
+        return found, ByteSet.of(starts, [edges[np.searchsorted(edges, x) + 1] for x in starts])
 
-    def _check_site(self, launch: Launch, uses: list[Use], written: _Written) -> None:
+    def _first_gap(self, uses: list[Use], written: _Written) -> _Read | None:
         budget = MOST_RUNS
         for use in uses:
             if not len(written.known.starts):  # any lane will do, so list one program's
@@ -137,21 +207,14 @@ class InitializationCheck:
                 runs = byte_runs(use.access.select(slice(row, row + 1)), 1)
                 runs = Runs(runs.starts, runs.stops, runs.rows + row)
             elif (budget := budget - use.run_count()) < 0:
-                return self.findings.append(gave_up(use, "unwritten elements"))
+                self._findings.append(gave_up(use, "unwritten elements"))
+                break
             else:
                 runs = use.runs()
             gaps: Array = written.known.covered_until(runs.starts)
             for run in np.flatnonzero(gaps < runs.stops)[:1].tolist():
-                return self._report(launch, use, int(use.group.programs[runs.rows[run]]), int(gaps[run]))
-
-    def _report(self, launch: Launch, use: Use, program: int, byte: int) -> None:
-        message = (
-            f"program {launch.kernel.describe(program)} reads {name_element(use.access.tensor, byte)}, which nothing "
-            "has written. Write it first, or make the tensor with dev.zeros or dev.random."
-        )
-        self.findings.append(
-            Finding("uninitialized_read", "error", use.op.site.file, use.op.site.line, message)
-        )
+                return use, int(use.group.programs[runs.rows[run]]), int(gaps[run])
+        return None
 
     def _check_output(self, tensor: TensorView, written: _Written) -> None:
         runs = _runs_of(tensor)
@@ -161,6 +224,6 @@ class InitializationCheck:
             site = written.last_store or self._last_site
             message = (
                 f"{name_element(tensor, int(missing.min()))} is checked, but no program wrote it. Look for an early "
-                "return, a narrow mask or a small grid, or make the tensor with dev.zeros."
+                "return, a narrow mask or a small grid, or make the tensor with zeros."
             )
-            self.findings.append(Finding("unwritten_output", "error", site.file, site.line, message))
+            self._findings.append(Finding("unwritten_output", "error", site.file, site.line, message))

@@ -34,6 +34,13 @@ class ByteSet:
         """For each start, the first byte from there on that is not in the set."""
         return np.maximum(np.r_[0, self.stops][np.searchsorted(self.starts, starts, side="right")], starts)
 
+    def contains(self, bytes_: Array) -> Array:
+        return (bytes_ >= 0) & (self.covered_until(bytes_) > bytes_)
+
+    def complement(self, nbytes: int) -> "ByteSet":
+        starts, stops = np.r_[0, self.stops], np.r_[self.starts, nbytes]
+        return ByteSet(starts[starts < stops], stops[starts < stops])
+
 
 @dataclass(frozen=True, slots=True)
 class Touches:
@@ -64,10 +71,13 @@ class Touches:
             np.concatenate([use.group.programs for use in uses])[order],
         )
 
+    def edges(self, cuts: Sequence[Array] = ()) -> Array:
+        return np.unique(np.concatenate([self.starts, self.stops, *cuts]))
+
     def pieces(self, cuts: Sequence[Array] = ()) -> Iterator[tuple[Array, Array]]:
         """The buffer cut wherever a run begins or ends, and at `cuts`. Yields, a part of the buffer at a time,
         a piece's first byte and an access that touches it, sorted by piece and then by access."""
-        edges = np.unique(np.concatenate([self.starts, self.stops, *cuts]))
+        edges = self.edges(cuts)
         if not len(edges):
             return
         first, stop = np.searchsorted(edges, self.starts), np.searchsorted(edges, self.stops)

@@ -14,6 +14,7 @@ import numpy as np
 from networkx.utils import UnionFind
 
 from ..op_log import Launch
+from ..program import Op
 from ..rounding import Array
 from ..semaphores import Cell, amount_of, cells_of
 from ..uses import needed_values
@@ -28,15 +29,17 @@ class _Event:
     cells: list[Cell]
     amount: int
     acquires: bool
+    releases: bool
     epoch: int = 0  # how many releases its program made before it
     clock: Array | None = None  # what its program had acquired by then
 
-    @property
-    def releases(self) -> bool:
-        return self.name in ("signal", "atomic")
+
+def is_weak(op: Op) -> bool:
+    """Whether it is an atomic whose `sem` or `scope` keeps it from acquiring, or from releasing."""
+    return "acquires" in op.attrs or "releases" in op.attrs
 
 
-def _events(launch: Launch) -> list[_Event]:
+def _events(launch: Launch, strict: bool) -> list[_Event]:
     events = []
     for group, timing in zip(launch.kernel.groups, launch.timing.groups):
         needed = needed_values(group) if launch.kernel.cooperative else set()
@@ -45,18 +48,23 @@ def _events(launch: Launch) -> list[_Event]:
             if not (op.is_sync or takes_turns):
                 continue
             times = (timing.end_ps if op.name == "wait" else timing.start_ps)[:, index].tolist()
+            acquires = (op.name == "wait" or index in needed) and (
+                not strict or op.attrs.get("acquires", True)
+            )
+            releases = op.name in ("signal", "atomic") and (not strict or op.attrs.get("releases", True))
             for row, program in enumerate(group.programs.tolist()):
                 amount = amount_of(op, row) if op.is_sync else 0
-                acquires = op.name == "wait" or index in needed
                 events.append(
-                    _Event(times[row], program, index, op.name, cells_of(op, row), amount, acquires)
+                    _Event(times[row], program, index, op.name, cells_of(op, row), amount, acquires, releases)
                 )
     return sorted(events, key=lambda event: (event.time_ps, event.program, event.index))
 
 
 class Ordering:
-    def __init__(self, launch: Launch) -> None:
-        self._events = _events(launch)
+    """Only a `strict` one goes by the `sem` and `scope` of atomics."""
+
+    def __init__(self, launch: Launch, strict: bool = False) -> None:
+        self._events = _events(launch, strict)
         self._releases: dict[int, list[int]] = defaultdict(list)  # op indices, by program
         self._acquires: dict[int, tuple[list[int], list[Array]]] = {}
         self._signals: dict[Cell, list[_Event]] = defaultdict(list)
@@ -175,7 +183,7 @@ class Ordering:
                 indices, clocks = self._acquires[event.program]
                 indices.append(event.index)
                 clocks.append(clock)
-            if event.name == "atomic" or (event.releases and as_it_happened):
+            if event.releases and (event.name == "atomic" or as_it_happened):
                 released = self._released([event], event)
                 carried |= {cell: np.maximum(released, carried.get(cell, 0)) for cell in event.cells}
 

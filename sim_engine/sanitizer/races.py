@@ -5,7 +5,7 @@ only those neighbours are compared, and the cost grows with the accesses and not
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..program import Group, Site
 from ..rounding import Array
 from ..uses import Use, bytes_are_shared, keep_to_own_ranges, uses_by_buffer
 from .intervals import MOST_RUNS, Touches, name_element
-from .ordering import Ordering
+from .ordering import Ordering, is_weak
 
 _VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
@@ -28,6 +28,7 @@ class Race:
     description: str
     both_store: bool
     surely_same_value: bool  # known without data
+    is_weakly_ordered: bool = False  # the atomics would order them, but for their `sem` or `scope`
 
     def finding(self, same_value: bool | None) -> Finding:
         """`same_value` is what the replay saw of two stores, if there was one."""
@@ -37,8 +38,13 @@ class Race:
             advice = "Both store the same value, so the result is right but work is wasted."
         elif self.both_store and same_value is None:
             advice += " With --verify-data, equal values would make this a warning."
-        here, there = self.sites
-        severity, message = "warning" if harmless else "error", f"{self.description} {advice}"
+        severity = "warning" if harmless or self.is_weakly_ordered else "error"
+        if self.is_weakly_ordered:
+            advice = (
+                "The atomics between them have a sem or scope that lets a GPU reorder the two. "
+                "The first must release and the second acquire, as both do by default."
+            )
+        (here, there), message = self.sites, f"{self.description} {advice}"
         return Finding(
             "race", severity, here.file, here.line, message, other_file=there.file, other_line=there.line
         )
@@ -78,6 +84,12 @@ class RaceSearch:
     def ordering(self) -> Ordering:
         return Ordering(self.launch)
 
+    @cached_property
+    def strict_ordering(self) -> Ordering | None:
+        """None where it would be the same."""
+        ops = (op for group in self.kernel.groups for op in group.ops)
+        return Ordering(self.launch, strict=True) if any(map(is_weak, ops)) else None
+
     def _search(self, uses: Sequence[Use]) -> None:
         touches = Touches.of(uses, self.launch)
         stores, atomics, plain_loads = (
@@ -109,10 +121,21 @@ class RaceSearch:
             first, second = uses[one], uses[other]
             key = frozenset((first.op.site, second.op.site))
             known = self.races.get(key)
-            if known and not (known.surely_same_value and not _store_alike(first, second)):
+            may_get_worse = (
+                not known
+                or known.is_weakly_ordered
+                or (known.surely_same_value and not _store_alike(first, second))
+            )
+            if not may_get_worse:
                 continue
-            if not self.ordering.orders(program, first.index, later_program, second.index):
-                self.races[key] = self._race([(first, program), (second, later_program)], byte)
+            pair, sides = (
+                (program, first.index, later_program, second.index),
+                [(first, program), (second, later_program)],
+            )
+            if not self.ordering.orders(*pair):
+                self.races[key] = self._race(sides, byte)
+            elif not known and self.strict_ordering and not self.strict_ordering.orders(*pair):
+                self.races[key] = replace(self._race(sides, byte), is_weakly_ordered=True)
 
     def _race(self, sides: list[tuple[Use, int]], byte: int) -> Race:
         """It is told from a writer's side, and by program number, so that the timing does not show."""

@@ -5,12 +5,12 @@ from ..findings import Finding, merge_findings
 from ..op_log import Launch, OpLog
 from ..program import TracedKernel
 from .bounds import find_out_of_bounds
-from .initialization import InitializationCheck
+from .initialization import InitializationCheck, UnwrittenLoads
 from .races import RaceSearch
 from .values import ValueChecks
 
 ERRORS = ("out_of_bounds", "index_overflow", "race", "uninitialized_read", "unwritten_output")
-WARNINGS = ("undefined_lane", "non_finite", "unchecked")
+WARNINGS = ("undefined_lane", "non_finite", "colliding_lanes", "unchecked")
 
 
 class Sanitizer:
@@ -18,21 +18,35 @@ class Sanitizer:
 
     def __init__(self, log: OpLog) -> None:
         self.log = log
-        self._position = 0
+        self._position = 0  # how many entries have been checked
+        self._initialized = 0  # the same for the check of initialization, which keeps ahead of the replay
         self._initialization = InitializationCheck()
         self._findings: list[Finding] = []
         self._searches: dict[int, tuple[Launch, RaceSearch, ValueChecks | None]] = {}
 
     def watcher_for(self, launch: Launch) -> ValueChecks:
         search = RaceSearch(launch)
-        checks = ValueChecks(launch, search.races.values())
+        checks = ValueChecks(launch, search.races.values(), self._unwritten_loads(launch))
         self._searches[id(launch)] = launch, search, checks
         return checks
 
+    def _unwritten_loads(self, launch: Launch) -> list[UnwrittenLoads]:
+        entries = self.log.entries
+        places = (i for i in range(self._initialized, len(entries)) if entries[i] is launch)
+        return self._initialize_until(next(places, -1) + 1)
+
+    def _initialize_until(self, stop: int) -> list[UnwrittenLoads]:
+        """Returns the loads of the last entry that it takes in."""
+        loads: list[UnwrittenLoads] = []
+        while self._initialized < stop:
+            loads = self._initialization.see(self.log.entries[self._initialized])
+            self._initialized += 1
+        return loads
+
     def findings(self) -> list[Finding]:
         """Of the log so far, unmerged."""
+        self._initialize_until(len(self.log.entries))
         for entry in self.log.entries[self._position :]:
-            self._initialization.see(entry)
             if isinstance(entry, Launch):
                 self._findings += self._of_launch(entry)
         self._position = len(self.log.entries)
@@ -42,7 +56,7 @@ class Sanitizer:
         """The log is about to be emptied."""
         self._findings = merge_findings(self.findings())
         self._initialization.forget()
-        self._position = 0
+        self._position = self._initialized = 0
 
     @collector_paused()
     def _of_launch(self, launch: Launch) -> list[Finding]:
@@ -55,6 +69,9 @@ class Sanitizer:
             race.finding(None if checks is None else sites not in checks.disagreeing)
             for sites, race in search.races.items()
         ]
+        # Equal values do not make a result right if the line has a worse race too.
+        failed = {(x.file, x.line) for x in races if x.severity == "error"}
+        races = [x for x in races if x.severity == "error" or (x.file, x.line) not in failed]
         watched = checks.findings if checks else []
         return [
             *find_out_of_bounds(launch.kernel),

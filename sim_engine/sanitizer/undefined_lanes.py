@@ -1,17 +1,117 @@
-"""Following the masked lanes of a load without `other`, which are undefined, to see if they reach a result."""
+"""Lanes that have no defined value: the ops that make them, and whether they reach a result."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 
 from ..access import Access
+from ..dtypes import BOOL
 from ..ops import OPS, Cost, apply_views
 from ..program import Op
 from ..rounding import Array
 
 Undefined = tuple[Array, Op]
-"""Which lanes of a value are undefined, and the load that made them so."""
+"""Which lanes of a value are undefined, and the op that made them so."""
+
+CAUSES = {
+    "load": (
+        "a masked lane of this load has no defined value",
+        "Give the load other=, or padding_option= for a block pointer",
+    ),
+    "gather": ("an index of this gather is out of range", "Clamp the index"),
+    **dict.fromkeys(
+        ("idiv", "rem"), ("a lane here divides an integer by zero", "Guard the divisor with tl.where")
+    ),
+    **dict.fromkeys(
+        ("shl", "shr"),
+        ("a lane here shifts by a negative count, or by its type's width or more", "Widen it first"),
+    ),
+}
+"""For each op that can leave lanes undefined, how it does, and the repair."""
+
+
+def left_undefined(op: Op, operands: list[Array], rows: slice, flagged: bool) -> Array | None:
+    """The lanes that one of `CAUSES` leaves undefined, whether or not its operands are defined."""
+    if op.access is not None:
+        return None if op.operands else masked_lanes(op.access.select(rows), rows.stop - rows.start)
+    if op.name in ("idiv", "rem"):
+        return operands[1] == 0 if flagged and not op.dtype.is_float else None
+    stop = op.operands[0].shape[op.attrs["axis"]] if op.name == "gather" else 8 * op.dtype.itemsize
+    counts = operands[1]
+    return (counts < 0) | (counts >= stop) if counts.min() < 0 or counts.max() >= stop else None
+
+
+class LaneFlow:
+    """The undefined lanes of programs that are replayed together.
+
+    `reached` is told of each write or steering that they meet: the op that made them, what they do
+    there, and the lanes that do it, which may be none. With `wary`, a lane that may have switched
+    itself off counts as active.
+    """
+
+    def __init__(
+        self, ops: list[Op], rows: slice, reached: Callable[[Op, str, Array], None], wary: bool = False
+    ) -> None:
+        self.ops, self.wary = ops, wary
+        self.rows, self.count, self.reached = rows, rows.stop - rows.start, reached
+        self.undefined: dict[int, Undefined] = {}
+
+    def begin(self, index: int, op: Op, lanes: Array) -> None:
+        """Call it after `follow`, so that lanes which were undefined before keep their first cause."""
+        lanes = np.broadcast_to(lanes, (self.count, *op.shape))
+        earlier = self.undefined.get(index)
+        self.undefined[index] = (lanes, op) if earlier is None else (lanes | earlier[0], earlier[1])
+
+    def follow(self, index: int, op: Op, operands: list[Array]) -> None:
+        if op.guards or op.steers:
+            self._steer(op)
+        if not any(operand.source in self.undefined for operand in op.operands):
+            return
+        if op.access is None:
+            if op.has_value and (found := spread(op, operands, self.undefined, self.count)):
+                self.undefined[index] = found
+        elif (last := op.operands[-1]).source in self.undefined:
+            lanes, cause = self.undefined[last.source]
+            lanes, access = apply_views(lanes, last.views), op.access.select(self.rows)
+            if op.name != "load":
+                self.reached(cause, reaches_store(op), lanes & unmasked_lanes(access, self.count))
+            elif (masked := masked_lanes(access, self.count)) is not None:  # they take `other`
+                self.undefined[index] = masked & lanes, cause
+
+    def _steer(self, op: Op) -> None:
+        for source in (*op.guards, *op.steers):
+            if source not in self.undefined:
+                continue
+            lanes, cause = self.undefined[source]
+            if source not in op.guards:
+                assert op.access is not None
+                access = op.access.select(self.rows)
+                programs = steered_programs(
+                    lanes, _unmasked_by(lanes, self.ops[source], access) if self.wary else access
+                )
+                self.reached(cause, f"steers the {op.name} at line {op.site.line}", programs)
+            elif lanes.ndim == 1:
+                self.reached(cause, f"decides whether line {op.site.line} runs", lanes)
+
+
+def _unmasked_by(lanes: Array, source: Op, access: Access) -> Access:
+    """Without the part of the mask that `source` could have set: a scalar sets bounds, and booleans set terms."""
+    if access.mask is None or lanes[0].size == 1:
+        return replace(access, mask=None)
+    return replace(access, mask=replace(access.mask, terms=())) if source.dtype is BOOL else access
+
+
+def reaches_store(op: Op) -> str:
+    assert op.access is not None
+    return f"reaches the store to '{op.access.tensor.name}' at line {op.site.line}"
+
+
+def unmasked_lanes(access: Access, count: int) -> Array:
+    masked = masked_lanes(access, count)
+    return np.broadcast_to(True, (count, *access.shape)) if masked is None else ~masked
 
 
 def masked_lanes(access: Access, count: int) -> Array | None:
@@ -38,9 +138,7 @@ def steered_programs(undefined: Array, access: Access) -> Array:
     The log does not say how the index's axes lie along the access's, so they must meet whichever way it is.
     """
     count, sizes = len(undefined), [size for size in undefined.shape[1:] if size > 1]
-    masked = masked_lanes(access, count)
-    active = np.broadcast_to(True, (count, *access.shape)) if masked is None else ~masked
-    verdicts = []
+    active, verdicts = unmasked_lanes(access, count), []
     for axes in permutations(range(1, active.ndim), len(sizes)):
         if [active.shape[axis] for axis in axes] == sizes:
             used = np.moveaxis(active, axes, range(1, len(axes) + 1)).reshape(count, math.prod(sizes), -1)

@@ -1,19 +1,25 @@
-"""The checks that watch Phase 2: `undefined_lane`, `non_finite`, and whether racing stores agree."""
+"""The checks that watch Phase 2: `undefined_lane`, `non_finite` and `colliding_lanes`.
 
-from collections.abc import Iterable
+They also see whether racing stores agree, and whether unwritten elements that were loaded are used.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ..dtypes import F8E5M2, F16
 from ..findings import Finding
 from ..op_log import Launch
-from ..ops import OPS, apply_views
+from ..ops import OPS
 from ..program import Group, Op, Site
 from ..replay.watching import Watch, Watcher
 from ..rounding import Array, encode
 from ..tensors import Buffer
+from .collisions import find_collision
+from .initialization import UnwrittenLoads
 from .races import Race
-from .undefined_lanes import Undefined, masked_lanes, spread, steered_programs
+from .undefined_lanes import CAUSES, LaneFlow, left_undefined, reaches_store, unmasked_lanes
 
 Origins = tuple[Op | None, Op | None]
 """The first op behind a value that made a NaN, and the first that made an infinity."""
@@ -22,8 +28,10 @@ Origins = tuple[Op | None, Op | None]
 class ValueChecks(Watcher):
     """Of one launch."""
 
-    def __init__(self, launch: Launch, races: Iterable[Race]) -> None:
-        self.kernel = launch.kernel
+    def __init__(self, launch: Launch, races: Iterable[Race], unwritten: Sequence[UnwrittenLoads]) -> None:
+        self.kernel, self.unwritten = launch.kernel, unwritten
+        for loads in unwritten:
+            loads.are_used = False
         self._found: dict[tuple[str, str, int], tuple[int, Finding]] = {}
         self._racing = {site for race in races if race.both_store for site in race.sites}
         self._stored: dict[tuple[Buffer, int], dict[int, tuple[int, int, Site]]] = {}
@@ -34,7 +42,9 @@ class ValueChecks(Watcher):
         return [finding for _, (_, finding) in sorted(self._found.items())]
 
     def must_see(self, op: Op) -> bool:
-        return op.access is not None and op.access.mask is not None and not op.operands
+        assert op.access is not None
+        has_undefined_lanes = op.access.mask is not None and not op.operands
+        return has_undefined_lanes or any(loads.buffer is op.access.tensor.buffer for loads in self.unwritten)
 
     def watch(self, group: Group, rows: slice) -> Watch:
         return _ProgramsWatch(self, group, rows).see
@@ -67,55 +77,44 @@ class _ProgramsWatch:
 
     def __init__(self, checks: ValueChecks, group: Group, rows: slice) -> None:
         self.checks, self.group, self.rows, self.count = checks, group, rows, rows.stop - rows.start
-        self.undefined: dict[int, Undefined] = {}
+        self.lanes = LaneFlow(group.ops, rows, self._warn_of_undefined)
+        self.unwritten = [
+            (loads, LaneFlow(group.ops, rows, partial(_note_use, loads), wary=True))
+            for loads in checks.unwritten
+        ]
         self.origins: dict[int, Origins] = {}
+        self.infinities_behind: dict[int, Op] = {}  # by the id of an op that made a NaN of them
 
     def see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
-        if self.undefined and (op.guards or op.steers):
-            self._see_steering(op)
+        if self.lanes.undefined:
+            self.lanes.follow(index, op, operands)
+        if op.name in CAUSES and (lanes := left_undefined(op, operands, self.rows, flagged)) is not None:
+            self.lanes.begin(index, op, lanes)
+        if self.unwritten:
+            self._follow_unwritten(index, op, operands)
         if op.access is not None:
             if op.name != "load":
                 self._see_write(op, operands[-1])
-            elif not op.operands or op.operands[0].source in self.undefined:
-                self._see_masked_load(index, op)
-            return
-        if value is None:
-            return
-        if self.undefined and any(x.source in self.undefined for x in op.operands):
-            self._note(index, spread(op, operands, self.undefined, self.count))
-        # Rounding to these types, and NumPy's quickest sum, overflow without raising the processor's flag.
-        is_quiet = op.dtype in (F16, F8E5M2) or op.name == "sum"
-        flagged = flagged or (is_quiet and not np.isfinite(value).all())
-        if (flagged or self.origins) and op.dtype.is_float:
-            self._trace_origins(index, op, operands, value, flagged)
+        elif value is not None:
+            # Rounding to these types, and NumPy's quickest sum, overflow without raising the processor's flag.
+            is_quiet = op.dtype in (F16, F8E5M2) or op.name == "sum"
+            flagged = flagged or (is_quiet and not np.isfinite(value).all())
+            if (flagged or self.origins) and op.dtype.is_float:
+                self._trace_origins(index, op, operands, value, flagged)
 
-    def _see_masked_load(self, index: int, op: Op) -> None:
-        assert op.access is not None
-        lanes, load = masked_lanes(op.access.select(self.rows), self.count), op
-        if lanes is not None and op.operands:
-            other, load = self.undefined[op.operands[0].source]
-            lanes = lanes & apply_views(other, op.operands[0].views)
-        if lanes is not None:
-            self.undefined[index] = lanes, load
+    def _warn_of_undefined(self, cause: Op, effect: str, lanes: Array) -> None:
+        how, repair = CAUSES[cause.name]
+        self._warn_if(lanes, "undefined_lane", cause, f"{how}, and {effect}. {repair}.")
 
-    def _see_steering(self, op: Op) -> None:
-        for source in (*op.guards, *op.steers):
-            if source not in self.undefined:
+    def _follow_unwritten(self, index: int, op: Op, operands: list[Array]) -> None:
+        for loads, flow in self.unwritten:
+            if loads.are_used:
                 continue
-            lanes, load = self.undefined[source]
-            if source in op.guards:
-                effect = f"decides whether line {op.site.line} runs"
-                lanes = lanes if lanes.ndim == 1 else lanes[:0]
-            else:
-                assert op.access is not None
-                effect = f"steers the {op.name} at line {op.site.line}"
-                lanes = steered_programs(lanes, op.access.select(self.rows))
-            message = f"a masked lane of this load has no defined value, and {effect}. Give the load other=."
-            self._warn_if(lanes, "undefined_lane", load, message)
-
-    def _note(self, index: int, undefined: Undefined | None) -> None:
-        if undefined is not None:
-            self.undefined[index] = undefined
+            flow.follow(index, op, operands)
+            if op.name == "load" and op.access is not None and op.access.tensor.buffer is loads.buffer:
+                elements, active = op.access.select(self.rows).lanes(self.count)
+                ends = (elements * op.dtype.itemsize + byte for byte in (0, op.dtype.itemsize - 1))
+                flow.begin(index, op, active & np.logical_or(*map(loads.unwritten.contains, ends)))
 
     def _trace_origins(self, index: int, op: Op, operands: list[Array], value: Array, flagged: bool) -> None:
         inherited = [self.origins[x.source] for x in op.operands if x.source in self.origins]
@@ -130,38 +129,44 @@ class _ProgramsWatch:
             elif origin is None and flagged and _is_new(bad, [test(x) for x in operands], op):
                 origin = op
             origins.append(origin)
+        if origins[0] is op and (infinity := next((found[1] for found in inherited if found[1]), None)):
+            self.infinities_behind[id(op)] = infinity
         self.origins[index] = origins[0], origins[1]
 
     def _see_write(self, op: Op, values: Array) -> None:
-        source = op.operands[-1]
-        racing = op.name == "store" and self.checks.is_racing(op)
-        if not (racing or source.source in self.undefined or source.source in self.origins):
-            return
         assert op.access is not None
-        access, stored = (
-            op.access.select(self.rows),
-            f"reaches the store to '{op.access.tensor.name}' at line {op.site.line}",
-        )
-        masked = masked_lanes(access, self.count)
-        active = np.ones((self.count, *op.shape), bool) if masked is None else ~masked
+        source = op.operands[-1].source
+        if op.name == "store" and op.shape and (lost := find_collision(self.group, self.rows, op, values)):
+            self.checks.warn("colliding_lanes", op, self._program(lost[0]), lost[1])
+        racing = op.name == "store" and self.checks.is_racing(op)
+        if not (racing or source in self.origins):
+            return
+        access = op.access.select(self.rows)
+        active = unmasked_lanes(access, self.count)
         if racing:
             lanes = access.lanes(self.count)[0][active], np.broadcast_to(values, active.shape)[active]
-            self.checks.compare_stores(op, int(self.group.programs[self.rows.start]), *lanes)
-        if source.source in self.undefined:
-            undefined, load = self.undefined[source.source]
-            advice = f"a masked lane of this load has no defined value, and {stored}. Give the load other=."
-            self._warn_if(apply_views(undefined, source.views) & active, "undefined_lane", load, advice)
+            self.checks.compare_stores(op, self._program(0), *lanes)
         for origin, test, name in zip(
-            self.origins.get(source.source, ()), (np.isnan, np.isinf), ("a NaN", "an infinity")
+            self.origins.get(source, ()), (np.isnan, np.isinf), ("a NaN", "an infinity")
         ):
             if origin is not None:
-                message = f"this {origin.name} first makes {name}, which {stored}."
+                message = f"this {origin.name} first makes {name}, which {reaches_store(op)}."
+                if test is np.isnan and (infinity := self.infinities_behind.get(id(origin))):
+                    message += f" It is given an infinity that the {infinity.name} at line {infinity.site.line} made."
                 self._warn_if(test(values) & active, "non_finite", origin, message)
 
     def _warn_if(self, lanes: Array, kind: str, op: Op, message: str) -> None:
         if lanes.any():
             row = int(lanes.reshape(len(lanes), -1).any(axis=1).argmax())
-            self.checks.warn(kind, op, int(self.group.programs[self.rows.start + row]), message)
+            self.checks.warn(kind, op, self._program(row), message)
+
+    def _program(self, row: int) -> int:
+        return int(self.group.programs[self.rows.start + row])
+
+
+def _note_use(loads: UnwrittenLoads, cause: Op, effect: str, lanes: Array) -> None:
+    if lanes.any():
+        loads.are_used = True
 
 
 def _is_new(bad: Array, bad_operands: list[Array], op: Op) -> bool:

@@ -31,6 +31,13 @@ def is_host_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
+def bytes_at(host_address: int, nbytes: int) -> Array:
+    """A writable view of the host's memory, which the caller must keep alive."""
+    if not nbytes:
+        return np.zeros(0, np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(host_address)), np.uint8)
+
+
 @dataclass
 class _Array:
     """Where an array and its storage lie in the host's memory."""
@@ -101,11 +108,7 @@ class _Mirror:
     read_only: str = ""  # the argument through which it may not be written
 
     def host_bytes(self) -> Array:
-        if not self.buffer.nbytes:
-            return np.zeros(0, np.uint8)
-        return np.frombuffer(
-            memoryview((ctypes.c_uint8 * self.buffer.nbytes).from_address(self.start)), np.uint8
-        )
+        return bytes_at(self.start, self.buffer.nbytes)
 
 
 class HostArrays:

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
 import torch
 
-from sim_engine.errors import InputError
+from sim_engine.units import format_bytes
 
 from ..runtime.device import current_device
-from . import gpu
+from . import audience, cuda_graphs, gpu
 from .cuda_tensors import CUDA, is_told
 from .patches import Patches
 
@@ -56,12 +57,6 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
     synchronize = wait_stream = wait_event = __exit__ = _nothing
 
 
-def _refuse_graphs(*args: Any, **kwargs: Any) -> None:
-    raise InputError(
-        "CUDA graphs are not supported. Launch the kernels directly, or time them with do_bench."
-    )
-
-
 def _used_bytes(device: Any = None) -> int:
     """Of the tensors that kernels have been given and that are still alive."""
     return sum(buffer.nbytes for buffer in gpu.open_device().engine.buffers)
@@ -72,9 +67,18 @@ def _free_and_total_bytes(device: Any = None) -> tuple[int, int]:
     return total - _used_bytes(), total
 
 
+def _memory_statistics(device: Any = None) -> dict[str, int]:
+    keys = (
+        f"{kind}_bytes.all.{when}"
+        for kind in ("allocated", "active", "reserved")
+        for when in ("current", "peak")
+    )
+    return defaultdict(int, dict.fromkeys(keys, _used_bytes()))
+
+
 _IDLE = (
     *("synchronize", "set_device", "set_stream", "empty_cache", "init", "ipc_collect", "set_rng_state"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "_sleep"),
 )
 _MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 _ANSWERS: dict[str, Callable[..., Any]] = {
@@ -88,7 +92,14 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "current_device": lambda: 0,
     "is_bf16_supported": lambda *args, **kwargs: True,
-    "is_current_stream_capturing": lambda: False,
+    "memory_stats": _memory_statistics,
+    "memory_summary": lambda *args, **kwargs: f"{format_bytes(_used_bytes())} in the arguments of kernels",
+    "clock_rate": lambda device=None: gpu.torch_properties().clock_rate // 1000,
+    "cudart": lambda: SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0),
+    "is_current_stream_capturing": cuda_graphs.is_capturing,
+    "graph": cuda_graphs.capturing,
+    "graph_pool_handle": cuda_graphs.pool_handle,
+    "make_graphed_callables": lambda callables, *args, **kwargs: callables,
 }
 
 
@@ -109,7 +120,14 @@ def take_over(patches: Patches) -> None:
     for name, answer in _ANSWERS.items():
         divert(cuda, name, answer)
         divert(cuda.memory, name, answer)
-    divert(cuda.CUDAGraph, "__new__", _refuse_graphs)
+    divert(cuda.CUDAGraph, "__new__", lambda *args, **kwargs: cuda_graphs.Graph())
+    for name in ("start", "stop"):
+        divert(cuda.profiler, name, _nothing)
+    # A script that allows only a GPU's attention kernels would leave the CPU with none.
+    allow_plain_attention = torch._C._set_sdp_use_math
+    patches.divert(
+        torch._C, "_set_sdp_use_math", lambda on: allow_plain_attention(True), audience.is_everyone
+    )
     for name in ("range_push", "range_pop", "mark"):
         divert(cuda.nvtx, name, _nothing)
     divert(cuda.Event, "__new__", lambda *args, **kwargs: Event())

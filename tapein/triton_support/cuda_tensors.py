@@ -15,15 +15,18 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sim_engine.sanitizer.fresh_memory import mark_fresh
+
 from ..runtime.device import current_device
+from ..runtime.host_arrays import bytes_at
 from . import audience
 from .patches import Patches
 
 CUDA = torch.device("cuda", 0)
 _CHIP = torch.device("cpu")  # torch gets this very object for a tensor on the chip, and may hand it back
 _ON_HOST = "_tapein_on_host"  # set on a storage
-_UNFILLED = frozenset(("empty", "empty_like", "new_empty", "empty_strided"))
-_MOST_CLEARED_BYTES = 64 << 20  # larger tensors stay untouched, and so take no host memory
+_UNFILLED = frozenset(("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"))
+_MOST_FILLED_BYTES = 64 << 20  # larger tensors stay untouched, and so take no host memory
 _Tensor = torch._C.TensorBase
 
 
@@ -41,7 +44,7 @@ def _storage(tensor: Any) -> Any:
     return None
 
 
-def _on_host(tensor: Any) -> bool:
+def is_on_host(tensor: Any) -> bool:
     """Only a whole script keeps tensors apart from the chip. In a `Device` block all are on it."""
     return audience.is_everyone() and getattr(_storage(tensor), _ON_HOST, False)
 
@@ -83,21 +86,21 @@ class _Redirect(TorchFunctionMode):
             with redirected():  # its body is launch code, and torch switched the mode off to come here
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         result = func(*args, **kwargs)
-        if name in _UNFILLED:
-            _clear_placeholder(result)
+        if name in _UNFILLED and kwargs.get("out") is None:
+            _fill_fresh(result)
         return _placed(result, [*args, *kwargs.values()], device) if audience.is_everyone() else result
 
 
-def _clear_placeholder(tensor: Any) -> None:
-    """Without Phase 2 no kernel fills it, and a script that reads a count from it should not get garbage."""
-    device = current_device.get()
-    if (
-        device
-        and device.timing_only
-        and tensor.layout == torch.strided
-        and tensor.nbytes <= _MOST_CLEARED_BYTES
-    ):
-        tensor.detach().zero_()
+def _fill_fresh(tensor: Any) -> None:
+    """What the allocator left there would differ from run to run, and could be the right answer by luck."""
+    device, storage = current_device.get(), _storage(tensor) if type(tensor) is torch.Tensor else None
+    if not device or storage is None or storage.device.type != "cpu" or storage.nbytes() > _MOST_FILLED_BYTES:
+        return
+    raw = bytes_at(storage.data_ptr(), storage.nbytes())
+    if device.sanitize and not device.timing_only:
+        mark_fresh(raw)
+    else:
+        raw[:] = 0
 
 
 def _is_custom_op(func: Any) -> bool:
@@ -118,7 +121,7 @@ def _placed(result: Any, arguments: list[Any], device: Any) -> Any:
             return _moved(result, result, names_cuda(device))
         on_host = not names_cuda(device)
     else:
-        on_host = all(map(_on_host, inputs)) if inputs else not names_cuda(_default_device[-1])
+        on_host = all(map(is_on_host, inputs)) if inputs else not names_cuda(_default_device[-1])
         if on_host and any(result is tensor for tensor in inputs):
             return result
     return _keep_on_host(result) if on_host else result
@@ -128,7 +131,7 @@ def _moved(source: Any, result: Any, to_chip: bool) -> Any:
     """A move between host and chip makes a copy, as it does with a GPU."""
     if not audience.is_everyone():
         return result
-    if result is source and _on_host(source) == to_chip:
+    if result is source and is_on_host(source) == to_chip:
         result = source.clone()
     return result if to_chip else _keep_on_host(result)
 
@@ -136,7 +139,7 @@ def _moved(source: Any, result: Any, to_chip: bool) -> Any:
 def _to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     target = kwargs.get("device", args[0] if args and not isinstance(args[0], torch.dtype) else None)
     if target is None or isinstance(target, torch.Tensor):
-        to_chip = not _on_host(tensor if target is None else target)
+        to_chip = not is_on_host(tensor if target is None else target)
     elif (to_chip := names_cuda(target)) and "device" in kwargs:
         kwargs["device"] = "cpu"
     elif to_chip:
@@ -183,7 +186,7 @@ def _real(tensor: Any, name: str) -> Any:
 
 
 def _is_on_chip(tensor: Any) -> bool:
-    return current_device.get() is not None and _real(tensor, "is_cpu") and not _on_host(tensor)
+    return current_device.get() is not None and _real(tensor, "is_cpu") and not is_on_host(tensor)
 
 
 def is_told(caller: FrameType) -> bool:

@@ -82,6 +82,8 @@ DRIVER = SimpleNamespace(
     get_active_torch_device=lambda: sys.modules["torch"].device("cuda", 0),
     get_device_interface=lambda: sys.modules["torch"].cuda,
     get_benchmarker=lambda: do_bench,
+    get_empty_cache_for_benchmark=lambda: sys.modules["torch"].zeros(1),
+    clear_cache=lambda cache: None,
     is_active=lambda: True,
 )
 """What `triton.runtime.driver.active` gives."""
@@ -128,7 +130,10 @@ class CompiledKernel:
     def __init__(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         chip = open_device().chip
         given = dict(zip(kernel.arg_names, args)) | kwargs
-        self._kernel, self.name, self.asm = kernel, kernel.fn.__name__, dict[str, str]()
+        self._kernel, self.name, self.hash = kernel, kernel.fn.__name__, kernel.fn.__qualname__
+        self.asm = dict.fromkeys(
+            ("ttir", "ttgir", "llir", "ptx"), "// tapein runs kernels without compiling them.\n"
+        )
         self._fixed = {
             key: value
             for key, value in given.items()

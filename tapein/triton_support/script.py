@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import random
+import re
 import runpy
 import sys
 import traceback
@@ -22,6 +23,8 @@ from ..runtime.result import BenchResult
 from . import audience, stand_in, stand_in_testing
 from .patches import Patches
 
+_HOST_CLOCK = re.compile(rb"\b(time\.time|perf_counter|monotonic|timeit|blocked_autorange)(_ns)?\(")
+
 
 @dataclass(frozen=True)
 class ScriptRun:
@@ -30,6 +33,7 @@ class ScriptRun:
     failure: str  # what Python would have printed on its way out
     timing_only: bool
     used_stand_in: bool
+    reads_host_clock: bool = False
 
     @property
     def exit_status(self) -> int:
@@ -42,6 +46,10 @@ class ScriptRun:
         ]
         if self.timing_only:
             notes.append("Timing only: no values were computed, so the kernels' outputs are placeholders.")
+        if self.reads_host_clock:
+            notes.append(
+                "The script's own clock times the simulator. For simulated time use do_bench or torch.cuda.Event."
+            )
         if self.used_stand_in:
             notes.append("Triton is not installed, so tapein's stand-in took its place.")
         return notes
@@ -58,8 +66,9 @@ class ScriptRun:
 
 def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun:
     """Run it as `python path arguments` would, with `device` for a GPU."""
-    if not Path(path).is_file():
-        raise InputError(f"{path} is not a file. Give the path of a Python script.")
+    if not (Path(path).is_file() and os.access(path, os.R_OK)):
+        raise InputError(f"{path} is not a file that can be read. Give the path of a Python script.")
+    reads_host_clock = bool(_HOST_CLOCK.search(Path(path).read_bytes()))
     with Patches() as patches, audience.everyone():
         used_stand_in = stand_in.install_if_missing(patches)
         if not all(map(importlib.util.find_spec, ("pandas", "matplotlib"))):  # Triton's report needs both
@@ -69,7 +78,7 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
         patches.set(sys, "argv", [path, *arguments])
         patches.set(sys, "path", [str(Path(path).resolve().parent), *sys.path])
         patches.callback(os.chdir, os.getcwd())
-        patches.on_import("torch", lambda torch: _adapt_torch(patches, torch))
+        patches.on_import("torch", lambda torch: adapt_torch(patches, torch))
         _seed_generators(patches, device.seed)
         with device:
             status, failure = _run(path)
@@ -86,7 +95,7 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
     result = replace(
         result, findings=findings, about=result.about | {"bench": Path(path).name, "script": path}
     )
-    return ScriptRun(result, status, failure, device.timing_only, used_stand_in)
+    return ScriptRun(result, status, failure, device.timing_only, used_stand_in, reads_host_clock)
 
 
 def _seed_generators(patches: Patches, seed: int) -> None:
@@ -103,7 +112,8 @@ def _seed_generators(patches: Patches, seed: int) -> None:
     patches.on_import("torch", seed_torch)
 
 
-def _adapt_torch(patches: Patches, torch: ModuleType) -> None:
+def adapt_torch(patches: Patches, torch: ModuleType) -> None:
+    """For a process that is given over to code for a GPU: custom ops and `torch.compile`."""
     register, for_cuda = torch.library.Library.impl, set()
 
     def register_for_cpu(library: Any, op: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:

@@ -51,3 +51,87 @@ def test_stores_of_different_widths_to_one_cell_are_an_error():
 def test_many_short_sums_that_overflow():
     lines = "k = tl.arange(0, 128)", "big = tl.load(x + 0 * (k[:, None] + k[None, :])) * 1e38"
     assert findings(*lines, "tl.store(out + k, tl.sum(big, 1))") == [("non_finite", "warning", 6)]
+
+
+HALF = "tl.store(blank + i, 1, mask=i < 2)"
+
+
+@pytest.mark.parametrize(
+    ("use", "is_fault"),
+    [
+        ("tl.store(out, tl.sum(v))", True),
+        ("tl.store(out, tl.sum(tl.where(i < 2, v, 0)))", False),
+        ("tl.store(out, tl.sum(tl.where(i < 3, v, 0)))", True),
+        ("tl.store(out + i, v * 2, mask=i < 2)", False),
+        ("tl.store(out + i, v * 0)", True),
+        ("tl.store(out + i, 1, mask=v > 0)", True),
+        ("tl.store(out + i, 1, mask=v.to(tl.int32) > 0)", True),
+        ("tl.store(out + i, 1, mask=i < tl.sum(v).to(tl.int32) - 9)", True),
+        ("tl.store(out + i, 1, mask=(v > 0) & (i < 2))", False),
+        ("tl.store(out + v.to(tl.int32), 1, mask=i < 2)", False),
+        ("tl.store(out + i, tl.load(x + v.to(tl.int32)))", True),
+        ("tl.store(blank + i, tl.where(i < 2, v, 0)); tl.store(out + i, v)", True),
+    ],
+)
+def test_unwritten_lanes_may_be_loaded_and_discarded(use, is_fault):
+    assert findings(HALF, "v = tl.load(blank + i)", use) == [("uninitialized_read", "error", 5)] * is_fault
+
+
+def test_an_exchange_reads_only_if_its_result_is_used():
+    assert findings("tl.atomic_xchg(blank, 1)") == []
+    assert findings("tl.store(out, tl.atomic_xchg(blank, 1))") == [("uninitialized_read", "error", 4)]
+
+
+@pytest.mark.parametrize(
+    ("value", "defined"),
+    [
+        ("7 // j", "j > 0"),
+        ("7 % j", "j > 0"),
+        ("1 << (j * 11)", "j < 3"),
+        ("8 >> (j - 1)", "j > 0"),
+        ("tl.gather(j, j + 1, 0)", "j < 3"),
+    ],
+)
+def test_arithmetic_with_no_defined_result(value, defined):
+    steps = f"j = tl.load(ids + i); v = {value}"
+    assert findings(steps, "tl.store(out + i, v)") == UNDEFINED
+    assert findings(steps, f"tl.store(out + i, tl.where({defined}, v, 0))") == []
+
+
+@pytest.mark.parametrize(
+    ("store", "collides"),
+    [
+        ("tl.store(out + j // 2, j)", True),
+        ("tl.store(out + j // 2, j // 2)", False),
+        ("tl.store(out + j // 2, j, mask=j % 2 == 0)", False),
+        ("k = j // 2; tl.store(out + k, tl.load(out + k) + 1)", True),
+        ("tl.store(out + j, tl.load(out + j) + 1)", False),
+        ("tl.atomic_add(out + j // 2, 1)", False),
+        ("tl.store(out + 0 * i, j)", True),
+        ("tl.store(out + 3 * i[:, None] + i[None, :], j[None, :])", True),
+        ("tl.store(out + 3 * i[:, None] + i[None, :], j[None, :], mask=i[None, :] < 3)", False),
+    ],
+)
+def test_lanes_of_one_store_that_meet(store, collides):
+    assert findings("j = tl.load(ids + i)", store) == [("colliding_lanes", "warning", 5)] * collides
+
+
+@pytest.mark.parametrize(
+    ("taking", "giving", "is_weak"),
+    [
+        ("", "", False),
+        ("sem='acquire'", "sem='release'", False),
+        ("scope='sys'", "sem='acq_rel'", False),
+        ("sem='relaxed'", "", True),
+        ("sem='release'", "", True),
+        ("", "sem='relaxed'", True),
+        ("scope='cta'", "scope='cta'", True),
+    ],
+)
+def test_a_lock_must_acquire_and_release(taking, giving, is_weak):
+    lines = f"while tl.atomic_cas(ids, 0, 1, {taking}) == 1: pass", "tl.store(out, tl.load(out) + 1)"
+    assert findings(*lines, f"tl.atomic_xchg(ids, 0, {giving})", grid=3) == [("race", "warning", 5)] * is_weak
+
+
+def test_a_lost_update_is_not_also_called_harmless():
+    assert findings("tl.store(out, tl.load(out) + 1)", grid=2) == [("race", "error", 4)]

@@ -221,3 +221,64 @@ def test_the_stand_in_runs_liger_and_benchmark_reports(tmp_path):
     result, printed = without_triton(tmp_path / "script.py", "--set", "pe.count=4")
     assert [launch["grid"] for launch in result["launches"]] == [[9], [4]]
     assert printed.split()[-7:] == ["title:", "n", "tens", "2", "20", "3", "30"]
+
+
+def test_a_cuda_graph_runs_nothing_until_it_is_replayed(script):
+    source = """
+        import copy
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.Linear(8, 8), torch.nn.GELU()).cuda()
+        twin, tokens, calls = copy.deepcopy(model), torch.zeros(4, dtype=int).cuda(), torch.zeros(1).cuda()
+
+        def step(model, doubled):
+            hidden = model(tokens)
+            (hidden * doubled(hidden.detach() + 1)).mean().backward()
+            torch.optim.SGD(model.parameters(), 0.5).step()
+            return hidden.argmax(1)
+
+        def by_kernel(x):
+            calls.add_(1)
+            double[(1,)](x, x.numel())
+            return x
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            picks = step(model, by_kernel)
+        for count in range(3):
+            assert calls.item() == count
+            tokens.copy_(torch.randint(9, (4,)))
+            graph.replay()
+            twin.zero_grad()
+            assert picks.is_cuda and picks.tolist() == step(twin, lambda x: 2 * x).tolist()
+            torch.testing.assert_close(model.state_dict(), twin.state_dict())
+        print(triton.testing.do_bench(graph.replay))
+        """
+    outcome = script(source, "--json")
+    assert [x["time_ns"] / 1e6 for x in json.loads(passes(outcome))["launches"]] == pytest.approx(
+        [float(outcome.err)] * 4
+    )
+
+
+def test_a_capture_cannot_read_a_value(script):
+    outcome = script("x = torch.ones(1).cuda()\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): x.item()")
+    assert outcome.status == 2 and "cannot be captured" in outcome.err and "script.py:11" in outcome.err
+
+
+def test_what_benchmark_scripts_ask_of_the_gpu(script):
+    source = """
+        import time
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        x, began = torch.ones(1, 1, 8, 8).cuda(), time.perf_counter()
+        torch.cuda.profiler.start(); torch.cuda._sleep(9); torch.cuda.cudart().cudaProfilerStop()
+        assert "compiling" in double[(1,)](x, 64).asm["ptx"] and torch.cuda.memory_summary()
+        assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 256
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            torch.testing.assert_close(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
+        """
+    assert "own clock times the simulator" in passes(script(source))
+
+
+def test_empty_tensors_are_unwritten_unless_the_sanitizer_is_off(script):
+    source = "x = torch.empty(64, device='cuda'); double[(1,)](x, 64); print(x.sum().item())"
+    watched = script(source)
+    assert watched.status == 1 and watched.out.startswith("nan") and "uninitialized_read" in watched.out
+    assert passes(script(source, "--no-sanitize")).startswith("0.0")
