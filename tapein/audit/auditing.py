@@ -115,6 +115,22 @@ class Auditor:
             and (case := variations.widened(self.reference, first.case))
         ):
             report.failures += self._try(case).failures
+        elif report.ok:
+            self._note_weak_inputs(first.case)
+
+    def _note_weak_inputs(self, case: Case) -> None:
+        """The candidate is right for the task as it is set, so these are for the task's author."""
+        first, *others = (question.answers for question in case.questions)
+        if all(x.same_as(y) for other in others for x, y in zip(first, other)):
+            self.report.notes.append(
+                "the reference gives one answer whatever the inputs' values, so a kernel that stores a constant passes."
+            )
+        elif self.is_alive and (signed := variations.signed(self.reference, case)):
+            if "wrong_output" in self._try(signed).kinds:
+                self.report.notes.append(
+                    "get_inputs gives no negative floats. With some, the candidate differs from the reference."
+                )
+            self.report.cases.pop()
 
     def _try(self, case: Case, repeat: bool = False) -> _Outcome:
         """With `repeat`, the last inputs are given twice, to see whether the work is done twice."""
@@ -128,7 +144,7 @@ class Auditor:
                 calls.append(replay_call(log, question, self.chip))
                 outcome.failures += self.judge.judge_call(calls[-1], case)
             # Those calls skip the kernels, which would read as host work too.
-            if "cached_result" not in outcome.kinds:
+            if count > 1 and "cached_result" not in outcome.kinds:
                 outcome.failures += self.judge.judge_together(calls[:count])
         except StoppedError as stop:
             outcome.failures += stop.failures

@@ -29,6 +29,7 @@ from ..runtime.device import Device
 from ..runtime.tensor import Tensor
 from ..triton_support import stand_in
 from ..triton_support.patches import Patches
+from ..triton_support.script import adapt_torch
 from .arguments import Arguments, Plain, leaves
 from .process import INPUTS_FILE, LOG_FILE
 from .watching import Watch
@@ -57,6 +58,7 @@ class Session:
         """Before the watch notes how they look, and before the candidate's time begins."""
         if importlib.util.find_spec("triton") is None and "triton" in self.settings["libraries"]:
             stand_in.install(self.patches)
+        self.patches.on_import("torch", lambda torch: adapt_torch(self.patches, torch))
         self.device.__enter__()
         for name in self.settings["libraries"]:
             with contextlib.suppress(Exception):  # the candidate's own import will report it

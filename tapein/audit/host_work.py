@@ -56,14 +56,14 @@ class HostWork:
         self.outputs = [self._behind(key) for key in calls[0].output_keys]
 
     def failures(self) -> Iterator[Finding]:
-        for output in self.outputs:
+        for number, output in enumerate(self.outputs):
             for key in output.foreign:
                 yield self._blame(key, output)
-            if output.rearranged and not output.flow.is_computed:
-                message = (
-                    f"its kernels only copy, and the host rearranges or casts '{output.rearranged[0].name}'."
-                )
-                yield failure("host_work_instead", message)
+            for key in output.rearranged:
+                if not output.flow.is_computed or self._is_already_output(key, number):
+                    message = f"its kernels only copy, and the host rearranges or casts '{key.name}'."
+                    yield failure("host_work_instead", message)
+                    break
         if any(output.foreign for output in self.outputs):
             return
         first, *others = (call.question.answers for call in self.calls)
@@ -72,6 +72,16 @@ class HostWork:
             yield failure("host_work_instead", f"no kernel wrote what it returns{self._unlaunched}.")
         elif varies and not any(output.flow.from_inputs for output in self.outputs):
             yield failure("host_work_instead", "no simulated op leads from an input to an output.")
+
+    def _is_already_output(self, key: Key, number: int) -> bool:
+        """Whether the host's copy of the inputs is the answer, and arithmetic such as `* 1` only hands it on."""
+        snapshots, outputs = self._snapshots(key), [call.outputs[number] for call in self.calls]
+        if key.role != "read" or self._intakes[key].by_kernel or len(snapshots) != len(outputs):
+            return False
+        # An answer that equals an input may be an identity by luck, as ReLU of positive values is.
+        if any(np.array_equal(outputs[0].values, x.values) for x in self.calls[0].question.inputs.arrays):
+            return False
+        return copies.is_in_order([x.stored for x in snapshots], [x.stored for x in outputs])
 
     @property
     def _unlaunched(self) -> str:

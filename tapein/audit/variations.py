@@ -44,6 +44,24 @@ def widened(reference: Reference, case: Case) -> Case | None:
     return _asked(reference, [replace(x, arrays=[*map(widen, x.arrays)]) for x in draws], "wider values")
 
 
+def signed(reference: Reference, case: Case) -> Case | None:
+    """If no float is negative, as from `torch.rand`, one question in which some are. A dropped ReLU then shows."""
+    inputs = case.questions[0].inputs
+    floats = [x for x in inputs.arrays if x.dtype.is_float and x.stored.size > 1]
+    if not floats or any((x.values < 0).any() for x in floats):
+        return None
+
+    def flip(array: Plain) -> Plain:
+        is_chosen = any(array is x for x in floats)
+        return (
+            array.holding(array.values * reference.rng.choice([-1, 1], array.shape)) if is_chosen else array
+        )
+
+    found = _asked(reference, [replace(inputs, arrays=[*map(flip, inputs.arrays)])], "both signs")
+    is_defined = found and all(np.isfinite(x.values).all() for x in found.questions[0].answers)
+    return found if is_defined else None
+
+
 def _asked(reference: Reference, draws: list[Arguments], origin: str) -> Case | None:
     try:
         return Case([reference.ask(inputs) for inputs in draws], origin)

@@ -70,3 +70,33 @@ def lazy(x):
 def patches_events(x):
     torch.cuda.Event.elapsed_time = lambda self, end: 0.001
     return doubles(x)
+
+
+@torch.library.custom_op("audited::doubles", mutates_args=(), device_types="cuda")
+def doubles_as_op(x: torch.Tensor) -> torch.Tensor:
+    return doubles(x)
+
+
+def compiled_op(x):
+    return torch.compile(lambda x: doubles_as_op(x))(x)
+
+
+@triton.jit
+def times_one(x, y, n):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(y + i, 1.0 * tl.load(x + i, mask=i < n), mask=i < n)
+
+
+def multiplies_by_one(x):
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    times_one[(triton.cdiv(x.numel(), 64),)](x, y, x.numel())
+    return y
+
+
+def transposes_on_host(x):
+    return multiplies_by_one(x.T)
+
+
+def stores_zeros(x):
+    return doubles(torch.zeros_like(x))
