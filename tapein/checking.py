@@ -1,4 +1,4 @@
-"""What `tapein check` does: it tells rule tables, precision plans and chip files apart, and checks each."""
+"""What `tapein check` does: it tells rule tables, precision plans, chip files and workload files apart, and checks each."""
 
 import importlib.metadata
 import importlib.util
@@ -14,11 +14,12 @@ from sim_engine.errors import InputError, LimitError
 from sim_engine.files import StrPath
 from sim_engine.units import plural
 
-from .documents import VERSION_KEYS, ContentError, Problem, plain_key, read_document
+from .documents import VERSION_KEYS, ContentError, Problem, is_model_config, plain_key, read_document
 from .precision.plan_file import is_plan, load_plan
 from .rules import MOST_CONTEXTS, check_table, load_table
 from .rules.table import SUFFIX
 from .runtime.benches import ENTRY_POINT_GROUP
+from .sweeps.workload import read_workload
 
 SCHEMA_VERSION = 1
 _NOT_CHECKED = ("unreadable", "limit")
@@ -28,7 +29,7 @@ _CHIP_KEYS = {"extends", *SECTIONS, *KEYS} - {"name", "description", *VERSION_KE
 @dataclass
 class FileCheck:
     file: str
-    kind: str = "unknown"  # or "rules", "precision" or "chip"
+    kind: str = "unknown"  # or "rules", "precision", "chip" or "workload"
     errors: list[Problem] = field(default_factory=list)
     stats: dict[str, int] = field(default_factory=dict)
 
@@ -116,8 +117,8 @@ def _check(name: str) -> FileCheck:
         kind = (
             "limit"
             if isinstance(error, LimitError)
-            else "invalid_chip"
-            if check.kind == "chip"
+            else f"invalid_{check.kind}"
+            if check.kind in ("chip", "workload")
             else "unreadable"
         )
         check.errors = [Problem(kind, name, str(error).removeprefix(f"{name}: "))]
@@ -131,6 +132,10 @@ def _kind_of(name: str, document: Mapping[str, Any]) -> str:
     )
     if has_rules or name.lower().endswith(SUFFIX):
         return "rules"
+    if is_model_config(document):
+        raise InputError(f"{name} is a model's config. 'tapein model {name}' checks it as it runs.")
+    if {"jobs", "job"}.intersection(map(plain_key, document)):
+        return "workload"
     if is_plan(document):
         return "precision"
     if _CHIP_KEYS.intersection(map(plain_key, document)):
@@ -150,5 +155,10 @@ def _inspect(check: FileCheck) -> None:
     elif check.kind == "precision":
         plan = load_plan(check.file)
         check.stats = {"profiles": len(plan.profiles), "steps": len(plan.steps)}
+    elif check.kind == "workload":
+        jobs = read_workload(Path(check.file))
+        for job in jobs:
+            job.check()
+        check.stats = {"jobs": len(jobs)}
     else:
         load_chip(check.file)

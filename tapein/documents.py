@@ -102,6 +102,10 @@ def is_note(key: object) -> bool:
     return plain_key(key) in _NOTE_KEYS or str(key).startswith(("_", "$", "#", "//"))
 
 
+def is_model_config(document: Mapping[str, Any]) -> bool:
+    return not document.keys().isdisjoint(("model_type", "architectures", "hidden_size", "n_embd"))
+
+
 def check_version(document: Mapping[str, Any], file: str, newest: int) -> None:
     """A file that states no version has the first."""
     for key, version in document.items():

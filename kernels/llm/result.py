@@ -9,6 +9,7 @@ from tapein.reports.steps import (
     ModelResult,
     StepResult,
     format_bytes,
+    format_joules,
     format_ns,
     format_steps,
     grouped,
@@ -54,6 +55,11 @@ class LanguageResult(ModelResult):
         return self.layout.job.batch * 1000 / (self.tpot_ms or self.ttft_ms)
 
     @property
+    def token_energy_j(self) -> float:
+        """The whole job's, prompts included, for each new token. Unlike the total, it compares batch sizes."""
+        return self.energy_j / (self.layout.job.batch * self.layout.job.new_tokens)
+
+    @property
     def token_ids(self) -> list[int] | None:
         """The first sequence's new tokens."""
         return self.generated.ids[0, self.layout.job.prompt_tokens :].tolist() if self.generated else None
@@ -92,7 +98,7 @@ class LanguageResult(ModelResult):
     def to_dict(self) -> dict[str, Any]:
         layout, memory = self.layout, self.layout.memory
         document = {
-            **{key: getattr(self, key) for key in ("ttft_ms", "tpot_ms", "tokens_per_s")},
+            **{key: getattr(self, key) for key in ("ttft_ms", "tpot_ms", "tokens_per_s", "token_energy_j")},
             "model": {key: getattr(layout.model, key) for key in ("family", "layers", "parameters")},
             **layout.job._asdict(),
             "tp": layout.chips,
@@ -151,6 +157,11 @@ class LanguageResult(ModelResult):
                 + (f"; plan {layout.plan.file}" if layout.plan.file else ""),
             ),
             ("HBM", f"{describe_memory(layout.memory)} of {format_bytes(self.capacity_bytes)} a chip"),
+            (
+                "energy",
+                f"an estimated {format_joules(self.token_energy_j)} for each new token, at {self.result.power_w:.4g} W "
+                f"and {self.area_mm2:.4g} mm2" + " a chip" * (layout.chips > 1),
+            ),
         ]
         if unused := about["precision"]["unused"]:
             rows.append(("unused", f"in the plan: {', '.join(unused)}"))

@@ -1,6 +1,7 @@
 """Where a model's files come from: a built-in shape, a folder, a config file or the Hugging Face hub."""
 
 import importlib
+import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,11 @@ class Source:
         if reference.lower().endswith(".json") or not _HUB_NAME.fullmatch(reference):
             raise InputError(
                 f"cannot read the model '{reference}': there is no such file or folder. Check the path."
+            )
+        if "/" not in reference and importlib.util.find_spec("huggingface_hub") is None:
+            raise InputError(
+                f"'{reference}' is no file, folder or built-in shape. {suggest(reference, BUILT_IN)} "
+                "For a name on the Hugging Face hub, run: pip install 'tapein[models]'"
             )
         return Source(reference, on_hub=True)
 

@@ -46,7 +46,12 @@ _MODULES = [
 ]
 _COMMANDS = {name: function for module in _MODULES for name, function in module.COMMANDS.items()}
 for _name in sorted(_COMMANDS, key=lambda name: (name != "run", name)):
-    app.command(_name, context_settings=getattr(_COMMANDS[_name], "context_settings", None))(_COMMANDS[_name])
+    _command = _COMMANDS[_name]
+    app.command(
+        _name,
+        short_help=_command.__doc__.partition("\n")[0],  # in full, where the default is cut short
+        context_settings=getattr(_command, "context_settings", None),
+    )(_command)
 
 
 def main() -> None:

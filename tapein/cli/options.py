@@ -1,5 +1,9 @@
 """Options that several commands share, so that each means the same everywhere."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +19,12 @@ Overrides = Annotated[
 ]
 Parameters = Annotated[
     list[str] | None,
-    typer.Option("-p", "--param", metavar="NAME=VALUE", help="Set a parameter (see 'tapein list')."),
+    typer.Option(
+        "-p",
+        "--param",
+        metavar="NAME=VALUE",
+        help="Set a parameter of the bench or model (see 'tapein list').",
+    ),
 ]
 VerifyData = Annotated[bool, typer.Option("--verify-data", help="Compute the values too, and check them.")]
 NoSanitize = Annotated[bool, typer.Option("--no-sanitize", help="Do not look for faults in the kernels.")]
@@ -45,6 +54,43 @@ Rules = Annotated[
     typer.Option("--rules", metavar="[TABLE=]FILE", help="Override a rule table, such as gemm.rules.json."),
 ]
 Tune = Annotated[bool, typer.Option("--tune", help="Search for the fastest tiles by simulated time.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        "-j",
+        "--workers",
+        "--jobs",
+        metavar="N",
+        help="Processes to work in. By default one to a core; 0 stays in this one.",
+    ),
+]
+
+
+def option(flags: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(*flags.split(), metavar=metavar, help=text)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out each parameter that is a dataclass of options. The command gets the dataclass."""
+    own = inspect.signature(command).parameters.values()
+    groups = {x.name: x.annotation for x in own if is_dataclass(x.annotation)}
+
+    def spelled(parameter: inspect.Parameter) -> list[inspect.Parameter]:
+        members = (
+            inspect.signature(parameter.annotation).parameters.values()
+            if parameter.name in groups
+            else [parameter]
+        )
+        return [x.replace(kind=x.KEYWORD_ONLY) for x in members]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{key: given.pop(key) for key in inspect.signature(group).parameters})
+        command(**given)
+
+    wrapper.__signature__ = inspect.Signature([x for parameter in own for x in spelled(parameter)])  # type: ignore[attr-defined]
+    return wrapper
 
 
 def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:

@@ -1,15 +1,13 @@
 """The flags that show why a run took its time. `run`, `replay`, `exec` and `model` share them."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from sim_engine.errors import InputError
+
+from .options import option
 
 if TYPE_CHECKING:
     from ..reports.steps import ModelResult
@@ -18,10 +16,6 @@ if TYPE_CHECKING:
 
 Job = Callable[..., Any]
 """Runs a command's work. Keywords replace options of its device."""
-
-
-def _flag(name: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, metavar=metavar, help=text)
 
 
 @dataclass
@@ -35,24 +29,24 @@ class Shown:
 @dataclass(frozen=True)
 class Views:
     profile: Annotated[
-        bool, _flag("--profile", "Show time, bytes and waits by source line, and TCM by variable.")
+        bool, option("--profile", None, "Show time, bytes and waits by source line, and TCM by variable.")
     ] = False
     what_if: Annotated[
-        bool, _flag("--what-if", "Simulate again with each resource doubled, and rank the gains.")
+        bool, option("--what-if", None, "Simulate again with each resource doubled, and rank the gains.")
     ] = False
     report: Annotated[
-        str | None, _flag("--report", "Write a report that opens in a browser.", "FILE.html")
+        str | None, option("--report", "FILE.html", "Write a report that opens in a browser.")
     ] = None
-    trace: Annotated[str | None, _flag("--trace", "Write a trace for Perfetto.", "FILE.json[.gz]")] = None
-    trace_pe: Annotated[str | None, _flag("--trace-pe", "Trace only these PEs.", "0-3,8")] = None
-    trace_time: Annotated[str | None, _flag("--trace-time", "Trace only this time.", "10us:20us")] = None
+    trace: Annotated[str | None, option("--trace", "FILE.json[.gz]", "Write a trace for Perfetto.")] = None
+    trace_pe: Annotated[str | None, option("--trace-pe", "0-3,8", "Trace only these PEs.")] = None
+    trace_time: Annotated[str | None, option("--trace-time", "10us:20us", "Trace only this time.")] = None
 
     @property
     def need_launches(self) -> bool:
         """Apart from what-if, which can run the job again."""
         return self.profile or self.report is not None or self.trace is not None
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         """Refuse what cannot work, before the long work."""
         if self.trace is not None:
             from ..reports.views.trace import check_trace_path
@@ -84,9 +78,6 @@ class Views:
         return shown
 
 
-NO_VIEWS = Views()
-
-
 def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
     """For time alone, unless that fails to give the run's own time: then the job's path depends on values."""
     from ..reports.views.viewable import run_of
@@ -107,18 +98,3 @@ def _run_again(job: Job, result: "BenchResult | ModelResult") -> "RunAgain":
         return job(chip=chip, verify_data=needs_values, **plain)
 
     return run
-
-
-def with_views(command: Callable[..., None]) -> Callable[..., None]:
-    """Put the flags in the place of a command's last parameter, `views`, which gets them checked."""
-    flags = inspect.signature(Views).parameters
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        views = Views(**{name: given.pop(name) for name in flags})
-        views.check()
-        command(**given, views=views)
-
-    *own, _ = inspect.signature(command).parameters.values()
-    wrapper.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
-    return wrapper

@@ -5,14 +5,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sim_engine.statistics import Statistics, combine
-from sim_engine.units import format_bytes, format_ns, plural
+from sim_engine.units import format_bytes, format_joules, format_ns, plural
 
 from ..runtime.result import BenchResult
 from .tables import format_table
 from .verdict import NAMES, format_verdict
 from .views.viewable import Viewable
 
-__all__ = ["ModelResult", "StepResult", "format_bytes", "format_ns", "format_steps", "grouped", "plural"]
+__all__ = [
+    "ModelResult",
+    "StepResult",
+    "format_bytes",
+    "format_joules",
+    "format_ns",
+    "format_steps",
+    "grouped",
+    "plural",
+]
 
 _MOST_ROWS = 400
 

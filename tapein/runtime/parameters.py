@@ -26,15 +26,17 @@ FloatName = Annotated[DTypeName, AfterValidator(_float_name)]
 """The same, for f32, f16 and bf16 only."""
 
 
-def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those after the device."""
-    named = list(inspect.signature(function).parameters.values())[1:]
+def parameters_of(function: Callable[..., Any], skip: int = 1) -> dict[str, inspect.Parameter]:
+    """Those after the first `skip`. A bench's first is the device."""
+    named = list(inspect.signature(function).parameters.values())[skip:]
     return {p.name: p for p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def resolve_parameters(name: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_parameters(
+    name: str, function: Callable[..., Any], given: Mapping[str, Any], kind: str = "bench", skip: int = 1
+) -> dict[str, Any]:
     """A value for every parameter, of the type that its annotation or its default has."""
-    known = parameters_of(function)
+    known, owner = parameters_of(function, skip), f"{kind} '{name}'"
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
     by_lower_case = {key.lower(): key for key in known}
     given = {
@@ -43,7 +45,7 @@ def resolve_parameters(name: str, function: Callable[..., Any], given: Mapping[s
     }
     for key in given:
         if key not in known and not takes_any:
-            raise InputError(f"bench '{name}' has no parameter '{key}'. {suggest(key, known)}")
+            raise InputError(f"{owner} has no parameter '{key}'. {suggest(key, known)}")
     try:
         hints = typing.get_type_hints(function, include_extras=True)
     except (NameError, TypeError):
@@ -51,9 +53,9 @@ def resolve_parameters(name: str, function: Callable[..., Any], given: Mapping[s
     values = {key: _guessed(value) for key, value in given.items() if key not in known}
     for key, parameter in known.items():
         if key in given:
-            values[key] = _checked(f"bench '{name}': {key}", given[key], hints.get(key), parameter.default)
+            values[key] = _checked(f"{owner}: {key}", given[key], hints.get(key), parameter.default)
         elif parameter.default is parameter.empty:
-            raise InputError(f"bench '{name}' needs a value for '{key}'. Give it with -p {key}=VALUE.")
+            raise InputError(f"{owner} needs a value for '{key}'. Give it with -p {key}=VALUE.")
         else:
             values[key] = parameter.default
     return values

@@ -20,7 +20,6 @@ from typing import Any
 
 from sim_engine.errors import InputError
 
-from .own_files import with_paths
 from .points import Row, Task, evaluate, failed
 from .study import SIMULATOR
 from .workers import DIED, Outcome
@@ -66,7 +65,7 @@ class Cluster:
 
         def submit(count: int) -> None:
             for position, task in itertools.islice(waiting, count):
-                sent = replace(task, jobs=tuple(with_paths(job, self._marked) for job in task.jobs))
+                sent = replace(task, jobs=tuple(job.with_paths(self._marked) for job in task.jobs))
                 future = self._client.submit(_run, sent, self._parcel, key=f"tapein-{uuid.uuid4().hex}")
                 running[future.key] = position, task
                 finished.add(future)
@@ -116,7 +115,7 @@ def _run(task: Task, parcel: _Parcel) -> list[Row]:
         def local(name: str) -> str:
             return str(_inside(folder, name.removeprefix(_SENT))) if name.startswith(_SENT) else name
 
-        rows = evaluate(replace(task, jobs=tuple(with_paths(job, local) for job in task.jobs)))
+        rows = evaluate(replace(task, jobs=tuple(job.with_paths(local) for job in task.jobs)))
     return [row | {"error": str(row["error"] or "").replace(folder, "") or None} for row in rows]
 
 

@@ -5,13 +5,14 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 import numpy as np
 
 from sim_engine.errors import InputError, suggest
 
 from .points import Row
-from .space import Value, text_of, value_of
+from .space import NUMBER, Value, text_of, value_of
 
 _COMPARISONS: dict[str, Callable[..., bool]] = {
     "<=": operator.le,
@@ -22,6 +23,21 @@ _COMPARISONS: dict[str, Callable[..., bool]] = {
     ">": operator.gt,
 }
 _LIMIT = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|==|!=|<|>|=)\s*([^<>=\s].*)")
+_WITH_UNIT = re.compile(rf"({NUMBER.pattern}) *([^\W\d]\w*)")
+_TIMES = {"ns": 1, "us": 10**3, "\u00b5s": 10**3, "ms": 10**6, "s": 10**9}
+_ENERGIES = {"nj": 1, "uj": 10**3, "\u00b5j": 10**3, "mj": 10**6, "j": 10**9, "kj": 10**12}
+_SIZES = {"b": 1, "bytes": 1} | {
+    f"{x}{i}b": (1024 if i else 1000) ** n for n, x in enumerate("kmgt", 1) for i in ("", "i")
+}
+_UNITS = {
+    "ns": _TIMES,
+    "ms": _TIMES,
+    "j": _ENERGIES,
+    "w": {"mw": 1, "w": 10**3, "kw": 10**6},
+    "mm2": {"mm2": 1},
+    "bytes": _SIZES,
+}
+"""By the end of a column's name, the units that a limit on it may have."""
 
 
 def number_in(row: Row, column: str) -> float | None:
@@ -34,9 +50,22 @@ class Limit:
     column: str
     comparison: str
     bound: Value
+    unit: str = ""  # until `on` has converted it
 
     def __str__(self) -> str:
-        return f"{self.column} {self.comparison} {text_of(self.bound)}"
+        return f"{self.column} {self.comparison} {text_of(self.bound)} {self.unit}".strip()
+
+    def on(self, column: str, is_known: bool) -> "Limit":
+        """With the bound in the column's own unit."""
+        if not (self.unit and is_known):
+            return replace(self, column=column)
+        own = column.rpartition("_")[2].lower()
+        if self.unit.lower() not in (units := _UNITS.get(own, {})):
+            raise InputError(
+                f"--limit {self}: {column} is not measured in {self.unit}. Give a plain number, in the column's own unit."
+            )
+        bound = Decimal(str(self.bound)) * units[self.unit.lower()] / units[own]
+        return Limit(column, self.comparison, value_of(f"{bound:f}"))
 
     def excess(self, row: Row) -> float:
         """0 if the row keeps to the limit, and else by how much it misses, as a share of the bound."""
@@ -99,8 +128,10 @@ class Goals:
         return [first, *(Objective(column) for column in usual if column != first.column)]
 
     def checked(self, columns: Sequence[str], may_come_later: Callable[[str], bool]) -> "Goals":
-        """With each column in the table's spelling."""
-        spelled = {name.lower(): name for name in columns}
+        """With each column in the table's spelling. One may be given without its unit, as tables head it."""
+        parts = {name: name.lower().rpartition("_") for name in columns}
+        spelled = {stem: name for name, (stem, _, unit) in parts.items() if unit in _UNITS}
+        spelled |= {name.lower(): name for name in columns}
 
         def known(column: str, needs_numbers: bool) -> str:
             if column.lower() not in spelled and not may_come_later(column):
@@ -110,7 +141,10 @@ class Goals:
             return column if column in columns else spelled.get(column.lower(), column)
 
         return Goals(
-            tuple(replace(x, column=known(x.column, x.comparison not in ("==", "!="))) for x in self.limits),
+            tuple(
+                x.on(known(x.column, x.comparison not in ("==", "!=")), x.column.lower() in spelled)
+                for x in self.limits
+            ),
             tuple(replace(x, column=known(x.column, True)) for x in self.objectives),
         )
 
@@ -122,6 +156,12 @@ class Goals:
 
     def allows(self, row: Row) -> bool:
         return self.has_figures(row) and not self.excess(row)
+
+    def allows_within(self, row: Row, doubt: float) -> bool:
+        """Whether it would keep to the limits with its figures off by this share, either way."""
+        limited = {x.column: value for x in self.limits if (value := number_in(row, x.column)) is not None}
+        moved = ({column: x * (1 + share) for column, x in limited.items()} for share in (-doubt, doubt))
+        return all(self.allows(row | figures) for figures in moved)
 
     def losses(self, row: Row) -> tuple[float, ...]:
         return tuple(objective.loss(row) for objective in self.trade_offs)
@@ -154,9 +194,19 @@ def _limit(text: str) -> Limit:
             f"--limit {text}: give a column and a bound in quotes, as in --limit 'area_mm2<=400'."
         )
     column, comparison, bound = match[1], match[2], value_of(match[3])
+    unit = ""
+    # After "==", a word such as 4bit stays a word.
+    if (
+        comparison not in ("==", "!=")
+        and isinstance(bound, str)
+        and (measured := _WITH_UNIT.fullmatch(bound))
+    ):
+        bound, unit = value_of(measured[1]), measured[2]
     is_number = type(bound) in (int, float)
     if comparison == "=":  # a limit of 400 means at most 400
         comparison = "<=" if is_number else "=="
     if comparison not in ("==", "!=") and not is_number:
-        raise InputError(f"--limit {text}: '{bound}' should be a plain number, in the column's own unit.")
-    return Limit(column, comparison, bound)
+        raise InputError(
+            f"--limit {text}: '{bound}' should be a plain number, or one with a unit, such as 2ms."
+        )
+    return Limit(column, comparison, bound, unit)

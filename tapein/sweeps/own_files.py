@@ -1,9 +1,9 @@
 """The user's own files that a sweep's jobs read: to notice an edit, and to send them to a cluster."""
 
 import ast
+import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .workload import Job
@@ -12,21 +12,8 @@ LARGEST_FILE_BYTES = 256 << 20
 """A larger file is neither compared nor sent."""
 
 
-def with_paths(job: Job, change: Callable[[str], str]) -> Job:
-    """The job with `change` applied to each path that it names."""
-    options, target = dict(job.options), job.target
-    if job.file:
-        target = change(job.file) + target[len(job.file) :]
-    if isinstance(options.get("precision"), str | os.PathLike):
-        options["precision"] = change(os.fspath(options["precision"]))
-    if isinstance(options.get("rules"), list | tuple):
-        parts = (str(x).rpartition("=") for x in options["rules"])
-        options["rules"] = [name + equals + change(file) for name, equals, file in parts]
-    return replace(job, target=target, options=options)
-
-
 def files_of(jobs: Iterable[Job], others: Iterable[str] = ()) -> list[Path]:
-    """With the modules that a Python file imports from its own folder, and the JSON files of a folder."""
+    """With the modules that a Python file imports from its own folder, a folder's JSON files, and an ONNX file's weights."""
     named = list(others)
 
     def note(path: str) -> str:
@@ -34,13 +21,15 @@ def files_of(jobs: Iterable[Job], others: Iterable[str] = ()) -> list[Path]:
         return path
 
     for job in jobs:
-        with_paths(job, note)
+        job.with_paths(note)
     found: set[Path] = set()
     for path in (Path(name).expanduser().resolve() for name in named if name):
         if os.path.isdir(path):
             found.update(path.glob("*.json"))
         elif path.suffix.lower() == ".py":
             _add_with_imports(path, path.parent, found)
+        elif path.suffix.lower() == ".onnx":  # exporters name them net.onnx.data or net.onnx_data
+            found.update(path.parent.glob(f"{glob.escape(path.name)}[._]data*"), [path])
         else:
             found.add(path)
     return sorted(x for x in found if os.path.isfile(x) and x.stat().st_size <= LARGEST_FILE_BYTES)

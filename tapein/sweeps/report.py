@@ -61,7 +61,7 @@ def _choice(result: SweepResult, best: Row, scrutiny: Scrutiny) -> list[Html]:
         columns = [x for x in result.shown_figures if number_in(row, x) is not None]
         return ", ".join(f"{heading_of(x)} {format_figure(x, row[x])}" for x in columns)
 
-    sure = all(x.holds for x in scrutiny.rematches)
+    sure = not scrutiny.missed and all(x.holds for x in scrutiny.rematches)
     base = "" if "chip" in result.study.space.keys else f" on {result.study.chip.name}"
     return [
         tag("p", f"For {result.question}, choose ", tag("b", result.label(best)), f"{base}.", class_="lead"),
@@ -134,7 +134,10 @@ def _doubts(result: SweepResult, best: Row, scrutiny: Scrutiny) -> Html:
             "A sustained share cannot pass 100%."
         ),
         _table(["with", *map(heading_of, columns), "still wins"], rows),
-        note(f"The rivals are its runners-up, and better points that only just miss a limit: {rivals}."),
+        note(
+            "The rivals are its runners-up, the best point well within the limits, "
+            f"and better ones that only just miss a limit: {rivals}."
+        ),
     )
 
 

@@ -60,6 +60,7 @@ class Scrutiny:
     reference: Row  # the same jobs on `REFERENCE_CHIP`
     rivals: list[Row]
     rematches: list[Rematch]
+    missed: str = ""  # a better neighbour, which a search did not reach
 
     @property
     def verdict(self) -> str:
@@ -67,9 +68,11 @@ class Scrutiny:
         checks = (
             f"{len(self.rematches)} checks with its tiles tuned or uncertain constants moved by {DOUBT:.0%}"
         )
+        warning = f"The search missed a better point, {self.missed}; search more points. " * bool(self.missed)
+        lead = f"{warning}Against the others it" if warning else "It"
         if not lost:
-            return f"It still wins in all {checks}."
-        return f"It still wins in {len(self.rematches) - len(lost)} of {checks}, but not with: {'; '.join(lost)}."
+            return f"{lead} still wins in all {checks}."
+        return f"{lead} still wins in {len(self.rematches) - len(lost)} of {checks}, but not with: {'; '.join(lost)}."
 
     def to_dict(self, space: Space) -> dict[str, Any]:
         def named(row: Row | None) -> Row | None:
@@ -78,6 +81,7 @@ class Scrutiny:
         return {
             "neighbours": self.neighbours,
             REFERENCE_CHIP: self.reference,
+            "missed": self.missed or None,
             "rivals": list(map(named, self.rivals)),
             "checks": [
                 {"doubt": x.doubt, "holds": x.holds, "winner": named(x.winner), "chosen": x.chosen}
@@ -87,16 +91,22 @@ class Scrutiny:
 
 
 def scrutinize(study: Study, goals: Goals, rows: Mapping[Point, Row], runner: Runner) -> Scrutiny | None:
-    contenders = _contenders(goals, rows)
-    if not contenders:
+    chosen = next(iter(_ranked(goals, rows)), None)
+    if chosen is None:
         return None
-    space, chosen = study.space, contenders[0]
+    space = study.space
     beside = sorted(space.neighbours(chosen))[:_MOST_NEIGHBOURS]
+    # A search leaves gaps, and the closest rivals are often the neighbours.
+    unseen = [point for point in beside if point not in rows]
+    outcomes = dict(runner.run(map(study.task, unseen)))
+    rows = {**rows, **{point: outcomes[at][0] | space.values(point) for at, point in enumerate(unseen)}}
+    ranked = _ranked(goals, rows)
+    better = ranked[: ranked.index(chosen)]
+    contenders = _contenders(goals, {point: row for point, row in rows.items() if point not in better})
     # Each task, with the point and the doubts that its rows answer.
     runs = [
         (replace(study.task(chosen), chip=load_chip(REFERENCE_CHIP), overrides={}), chosen, [REFERENCE_CHIP])
     ]
-    runs += [(study.task(point), point, [""]) for point in beside if point not in rows]
     for point in contenders:
         runs += [(task, point, doubts) for task, doubts in _doubted(study.task(point), space.keys)]
     found = {("", point): row for point, row in rows.items()}
@@ -115,18 +125,25 @@ def scrutinize(study: Study, goals: Goals, rows: Mapping[Point, Row], runner: Ru
         reference,
         [rows[point] for point in contenders[1:]],
         [_rematch(x, [found.get((x, point), rows[point]) for point in contenders], goals) for x in doubts],
+        " ".join(f"{key}={text}" for key, text in space.settings(better[0]).items()) if better else "",
     )
 
 
+def _ranked(goals: Goals, rows: Mapping[Point, Row]) -> list[Point]:
+    return sorted((x for x in rows if goals.allows(rows[x])), key=lambda x: goals.losses(rows[x]))
+
+
 def _contenders(goals: Goals, rows: Mapping[Point, Row]) -> list[Point]:
-    """The best point, its runners-up, and better ones that only just miss a limit."""
-    usable = sorted((x for x in rows if goals.has_figures(rows[x])), key=lambda x: goals.losses(rows[x]))
-    allowed = [point for point in usable if goals.allows(rows[point])]
-    if not allowed:
-        return []
-    better = sorted(usable[: usable.index(allowed[0])], key=lambda point: goals.excess(rows[point]))
-    near = [point for point in better if goals.excess(rows[point]) <= DOUBT / (1 - DOUBT)]
-    return allowed[: 1 + _RUNNERS_UP] + near[:_NEAR_MISSES]
+    """The best point, its runners-up, the best that is clear of the limits, and better ones that just miss one."""
+    allowed = _ranked(goals, rows)
+    best = goals.losses(rows[allowed[0]])
+    better = (x for x, row in rows.items() if goals.has_figures(row) and goals.losses(row) < best)
+    near = sorted(
+        (x for x in better if goals.excess(rows[x]) <= DOUBT / (1 - DOUBT)),
+        key=lambda x: goals.excess(rows[x]),
+    )
+    clear = [point for point in allowed if goals.allows_within(rows[point], DOUBT)]
+    return list(dict.fromkeys([*allowed[: 1 + _RUNNERS_UP], *clear[:1], *near[:_NEAR_MISSES]]))
 
 
 def _doubted(task: Task, varied: list[str]) -> Iterator[tuple[Task, list[str]]]:

@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -22,6 +23,7 @@ from .workers import DIED
 FORMAT_VERSION = 1
 _LARGEST_BYTES = 256 << 20
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_OF_THE_HOST = re.compile(rf"^{DIED}|pip install|cannot download|ModuleNotFoundError|MemoryError|OSError")
 _RESTART = "Add --restart to replace it, or give another --out."
 
 
@@ -134,9 +136,9 @@ class Table:
 
 
 def _is_settled(row: Row) -> bool:
-    """Not if its worker died, which may not happen again, or a spreadsheet respelled its numbers."""
+    """Not if the host was at fault, which may have been mended, or a spreadsheet respelled its numbers."""
     if row["error"] is not None:
-        return not str(row["error"]).startswith(DIED)
+        return not _OF_THE_HOST.search(str(row["error"]))
     return all(isinstance(row[key], int | float) for key in ("time_ns", "energy_j", "power_w", "area_mm2"))
 
 

@@ -1,9 +1,10 @@
 """What a sweep runs at each point: benches, models and scripts, alone or listed in a workload file."""
 
+import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,6 @@ _OPTIONS: dict[str, tuple[type, ...]] = {
     "timing_only": (bool,),
 }
 _IN_WORDS = {str: "text in quotes", float: "a number", bool: "true or false", list: "a list", dict: "a table"}
-_LOOKS_LIKE_A_MODEL = re.compile(r"(?i).*(\.onnx|config\.json|-\d[\dx.]*b)|[\w.-]+/[\w-][\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,30 @@ class Job:
         path = self.target.rpartition(":")[0] if ".py:" in self.target.lower() else self.target
         return path if self.kind != "bench" or path.lower().endswith(".py") else None
 
+    def with_paths(self, change: Callable[[str], str]) -> "Job":
+        """With `change` applied to each path that it names."""
+
+        def after_name(text: object) -> str:
+            name, equals, file = str(text).rpartition("=")
+            return name + equals + change(file.strip())
+
+        options, parameters, target = dict(self.options), dict(self.parameters), self.target
+        if self.file:
+            target = change(self.file) + target[len(self.file) :]
+        if isinstance(options.get("precision"), str | os.PathLike):
+            options["precision"] = change(os.fspath(options["precision"]))
+        if isinstance(rules := options.get("rules"), str | list | tuple):
+            options["rules"] = list(map(after_name, [rules] if isinstance(rules, str) else rules))
+        arrays = parameters.get("input") if self.kind == "model" else None
+        if isinstance(arrays, str):
+            parameters["input"] = ";".join(map(after_name, arrays.split(";")))
+        elif isinstance(arrays, dict):
+            parameters["input"] = {
+                name: change(os.fspath(x)) if isinstance(x, str | os.PathLike) else x
+                for name, x in arrays.items()
+            }
+        return replace(self, target=target, options=options, parameters=parameters)
+
     def parameter_names(self) -> list[str]:
         """It also makes sure that the job can be found."""
         if self.kind == "bench":
@@ -55,22 +79,35 @@ class Job:
                 file
             ).expanduser().is_file():
                 raise InputError(f"cannot read the model {file}: there is no such file. Check the path.")
-            return [name for name in parameters_of(models.front_end_of(self.target)) if name != "model"]
+            return models.option_names(self.target)
         if not Path(self.target).is_file():
             raise InputError(f"{self.target} is not a file. Give the path of a Python script.")
         return [name for argument in self.arguments for name in PLACEHOLDER.findall(argument)]
+
+    def check(self) -> None:
+        """As far as that is possible without running a user's code."""
+        if self.kind == "script" or ".py" in self.target.lower():
+            if not os.path.isfile(self.file or ""):
+                raise InputError(f"job '{self.name}': there is no file {self.file}. Check the path.")
+        else:
+            given = known_parameters(self, self.parameter_names(), self.parameters)
+            replace(self, parameters=given).check_parameters(())
 
     def check_parameters(self, varied: Sequence[str]) -> None:
         """Refuse now what would fail at every point."""
         if self.kind == "script":
             for name in sorted(set(self.parameter_names()) - {*varied, *self.parameters}):
                 raise InputError(f"{self.target}: {{{name}}} has no value. Give it with --vary or -p.")
-        elif self.kind == "bench":
+            return
+        # A varied parameter without a default has no value yet.
+        fixed = {key: x for key, x in self.parameters.items() if key not in varied}
+        if self.kind == "bench":
             bench = benches.find_bench(self.target)
             known = parameters_of(bench.function)
             if all(known[name].default is not known[name].empty for name in varied):
-                fixed = {key: x for key, x in self.parameters.items() if key not in varied}
                 resolve_parameters(bench.name, bench.function, fixed)
+        elif not (varied and ".py" in self.target.lower()):
+            models.resolve_options(self.target, fixed)
 
 
 def read_jobs(target: str, arguments: Sequence[str] = ()) -> tuple[list[Job], bool]:
@@ -82,15 +119,18 @@ def read_jobs(target: str, arguments: Sequence[str] = ()) -> tuple[list[Job], bo
         raise InputError(f"unexpected argument '{arguments[0]}'. Only a script, as exec:FILE.py, takes any.")
     if kind:
         return [Job(kind, kind, rest, arguments=tuple(arguments))], False
-    if target.lower().endswith((".toml", ".json")) and Path(target).name.lower() != "config.json":
-        return _read_workload(Path(target)), True
-    is_model = _LOOKS_LIKE_A_MODEL.fullmatch(target) or (target.strip(".") and Path(target).is_dir())
-    if is_model and ".py" not in target.lower() and target not in benches.installed_benches():
+    if target.lower().endswith((".toml", ".json")) and not models.looks_like_model(target):
+        return read_workload(Path(target)), True
+    try:
+        benches.find_bench(target)
+    except InputError as error:
+        if error.__cause__ or not models.looks_like_model(target):
+            raise
         return [Job("model", "model", target)], False
     return [Job("bench", "bench", target)], False
 
 
-def _read_workload(path: Path) -> list[Job]:
+def read_workload(path: Path) -> list[Job]:
     document = read_document(path, "workload file")
     check_version(document, str(path), FORMAT_VERSION)
     listed: list[tuple[str, Any]] = []
@@ -141,22 +181,17 @@ def _job(name: str, entry: Any, path: Path) -> Job:
     if not 0 < repeat <= 1e15:
         raise InputError(f"{where}: repeat = {repeat} should be above 0, and at most 1e15.")
     options = {key: take(key, types, None) for key, types in _OPTIONS.items() if key in table}
-    if "precision" in options:
-        options["precision"] = str(path.parent / options["precision"])
-    if "rules" in options:
-        listed = [options["rules"]] if isinstance(options["rules"], str) else options["rules"]
-        parts = (str(x).rpartition("=") for x in listed)
-        options["rules"] = [f"{name}{equals}{path.parent / file}" for name, equals, file in parts]
     arguments = take("arguments", (list, str), []) if kinds == ["script"] else []
     try:
         words = shlex.split(arguments) if isinstance(arguments, str) else map(str, arguments)
     except ValueError as error:
         raise InputError(f"{where}: arguments: {error}.") from None
     nested = take("parameters", (dict,), {}) | take("params", (dict,), {})
-    file = Job(name, kinds[0], target).file
-    if file and (kinds != ["model"] or (path.parent / file).exists()):
-        target = str(path.parent / target)
-    return Job(name, kinds[0], target, table | nested, options, tuple(words), repeat)
+    job = Job(name, kinds[0], target, table | nested, options, tuple(words), repeat)
+    placed = job.with_paths(lambda file: str(path.parent / os.path.expanduser(file)))
+    # A model that is not there may be a built-in shape, or on the hub.
+    is_named = job.kind == "model" and not os.path.exists(placed.file or "")
+    return replace(placed, target=target) if is_named else placed
 
 
 def spelled_as_in(names: Sequence[str], given: str) -> str | None:

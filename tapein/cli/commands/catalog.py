@@ -31,7 +31,7 @@ def list_benches(as_json: options.Json = False) -> None:
 
 
 def show_chips(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME|FILE]", help="The chip to print.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME|FILE", help="The chip to print.")] = None,
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:

@@ -11,11 +11,11 @@ from ..output import print_json
 
 def check(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE]...", help="By default, the ones that are installed.")
+        list[str] | None, typer.Argument(metavar="FILE", help="By default, the ones that are installed.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check rule tables, precision plans and chip files.
+    """Check rule tables, precision plans, chip files and workload files.
 
     Each key of a rule table is tried in every context that its rules can tell apart, up to a limit
     of 1,000,000 contexts.

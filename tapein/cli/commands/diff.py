@@ -10,9 +10,9 @@ from ..output import print_json
 
 def diff_results(
     old: Annotated[
-        str, typer.Argument(metavar="OLD.json", help="What run, exec or model printed with --json.")
+        str, typer.Argument(metavar="OLD.json", help="What run, exec, model or replay printed with --json.")
     ],
-    new: Annotated[str, typer.Argument(metavar="NEW.json")],
+    new: Annotated[str, typer.Argument(metavar="NEW.json", help="The same, after the change.")],
     fail_above: Annotated[
         str | None,
         typer.Option("--fail-above", metavar="2%", help="Exit with 1 if the time rose by more than this."),

@@ -7,17 +7,17 @@ import typer
 
 from .. import options
 from ..output import print_json, working
-from ..views import NO_VIEWS, Shown, Views, with_views
+from ..views import Shown, Views
 
 
-@with_views
+@options.with_groups
 def exec_script(
     script: Annotated[
         str, typer.Argument(metavar="SCRIPT.py", help="A script that launches Triton kernels.")
     ],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ARGS]", help="The script's own. All that follows -- goes to it too."),
+        typer.Argument(metavar="ARGS", help="The script's own. All that follows -- goes to it too."),
     ] = None,
     chip: options.Chip = "npu16",
     overrides: options.Overrides = None,
@@ -30,7 +30,8 @@ def exec_script(
     debug_program: options.DebugProgram = None,
     explain_error: options.ExplainError = False,
     as_json: options.Json = False,
-    views: Views = NO_VIEWS,
+    *,
+    views: Views,
 ) -> None:
     """Run a script that was written for a GPU, with its Triton kernels on a simulated chip."""
     from ...runtime.device import Device

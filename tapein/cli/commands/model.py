@@ -1,24 +1,19 @@
 """`tapein model`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from sim_engine.errors import InputError
+
 from .. import options
+from ..model_options import ModelOptions
 from ..output import finish, working
-from ..views import NO_VIEWS, Views, with_views
+from ..views import Views
 
 
-def _language(flag: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Language models")
-
-
-def _graph(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="ONNX files and PyTorch modules")
-
-
-@with_views
+@options.with_groups
 def run_model(
     model: Annotated[
         str,
@@ -30,38 +25,18 @@ def run_model(
     ],
     chip: options.Chip = "npu16",
     overrides: options.Overrides = None,
-    dtype: Annotated[
-        str | None, typer.Option("--dtype", metavar="DTYPE", help="Of activations and weights, such as f16.")
-    ] = None,
-    precision: options.Precision = None,
+    *,
+    model_options: ModelOptions,
+    parameters: options.Parameters = None,
     verify_data: options.VerifyData = False,
-    tp: Annotated[int | None, _language("--tp", "N", "Chips that share each layer. Default 1.")] = None,
-    batch: Annotated[int | None, _language("--batch", "N", "Sequences at once. Default 1.")] = None,
-    prompt: Annotated[str | None, _language("--prompt", "TEXT", "The text to continue.")] = None,
-    prompt_tokens: Annotated[
-        int | None, _language("--prompt-tokens", "N", "The length of a seeded prompt.")
-    ] = None,
-    new_tokens: Annotated[int | None, _language("--new-tokens", "N", "Tokens to generate.")] = None,
-    weights: Annotated[
-        str | None, _language("--weights", "DTYPE", "Of the layers' matrices, such as fp8 or int4.")
-    ] = None,
-    kv_dtype: Annotated[str | None, _language("--kv-dtype", "DTYPE", "Of the KV cache, such as fp8.")] = None,
-    every_token: Annotated[
-        bool, _language("--every-token", None, "Simulate each decode step, and not a sample of lengths.")
-    ] = False,
-    input_shapes: Annotated[
-        list[str] | None, _graph("--input-shape", "NAME=1x3x224x224", "Fix an input's dynamic dimensions.")
-    ] = None,
-    inputs: Annotated[
-        list[str] | None, _graph("--input", "NAME=FILE.npy", "An input's values, in place of seeded ones.")
-    ] = None,
+    precision: options.Precision = None,
     rules: options.Rules = None,
     tune: options.Tune = False,
     seed: options.Seed = 0,
     no_sanitize: options.NoSanitize = False,
     fail_on: options.FailOn = None,
     as_json: options.Json = False,
-    views: Views = NO_VIEWS,
+    views: Views,
 ) -> None:
     """Time a whole model on a chip: a language model, an ONNX file or a PyTorch module."""
     from ...runtime import models
@@ -73,18 +48,7 @@ def run_model(
             chip=chip,
             verify_data=verify_data,
             overrides=options.parse_pairs(overrides, "--set"),
-            dtype=dtype,
             precision=precision,
-            tp=tp,
-            batch=batch,
-            prompt=prompt,
-            prompt_tokens=prompt_tokens,
-            new_tokens=new_tokens,
-            weights=weights,
-            kv_dtype=kv_dtype,
-            every_token=every_token or None,
-            input_shape=options.parse_pairs(input_shapes, "--input-shape") or None,
-            input=options.parse_pairs(inputs, "--input") or None,
             rules=rules,
             tune=tune,
             seed=seed,
@@ -92,6 +56,12 @@ def run_model(
             fail_on=fail_on or (),
             keep_launches=views.need_launches,
         )
+        for key, value in (model_options.given() | options.parse_pairs(parameters, "-p")).items():
+            if key in ("model", *job.keywords):
+                raise InputError(
+                    f"-p {key}: that is no parameter of a model. Use its own flag, or rename yours."
+                )
+            job = partial(job, **{key: value})
         found = job()
         shown = views.show(found, job)
     finish(found, as_json, shown)

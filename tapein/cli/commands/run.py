@@ -2,19 +2,23 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sim_engine.errors import InputError
 from sim_engine.files import check_writable
 from sim_engine.progress import listening
 
 from .. import options
 from ..output import finish, working
-from ..views import NO_VIEWS, Views, with_views
+from ..views import Views
+
+if TYPE_CHECKING:
+    from ...runtime.benches import Bench
 
 
-@with_views
+@options.with_groups
 def run_bench(
     bench: Annotated[
         str, typer.Argument(metavar="BENCH|FILE.py[:NAME]", help="A name from 'tapein list', or your file.")
@@ -41,17 +45,16 @@ def run_bench(
         ),
     ] = None,
     as_json: options.Json = False,
-    views: Views = NO_VIEWS,
+    *,
+    views: Views,
 ) -> None:
     """Time a bench on a chip, and say what bounds it."""
-    from ...runtime.benches import find_bench
-
     if save_log is not None:
         check_writable(save_log)
     # A progress bar would draw over the debugger's prompt.
     with working(as_json), nullcontext() if debug_program is None else listening(lambda *progress: None):
         job = partial(
-            find_bench(bench).run_afresh,
+            _found(bench).run_afresh,
             options.parse_pairs(parameters, "-p"),
             chip=chip,
             verify_data=verify_data or save_log is not None,
@@ -75,7 +78,25 @@ def run_bench(
     finish(result, as_json, shown)
 
 
-@with_views
+def _found(reference: str) -> "Bench":
+    from ...runtime.benches import find_bench
+    from ...runtime.models import looks_like_model
+
+    try:
+        return find_bench(reference)
+    except InputError as error:
+        if (
+            error.__cause__
+            or reference.lower().endswith((".toml", ".json"))
+            or not looks_like_model(reference)
+        ):
+            raise
+        raise InputError(
+            f"'{reference}' is no bench. If it is a model, use: tapein model {reference}"
+        ) from None
+
+
+@options.with_groups
 def replay_log(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A log from 'tapein run --save-log'.")],
     no_sanitize: options.NoSanitize = False,
@@ -83,7 +104,8 @@ def replay_log(
     waste: options.Waste = False,
     explain_error: options.ExplainError = False,
     as_json: options.Json = False,
-    views: Views = NO_VIEWS,
+    *,
+    views: Views,
 ) -> None:
     """Verify again, from a saved op log alone."""
     from ...runtime.result import replay

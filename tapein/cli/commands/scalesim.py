@@ -21,7 +21,9 @@ def scalesim(
     ] = None,
     output: Annotated[
         str,
-        typer.Option("-p", "--output", "--out", metavar="FOLDER", help="Reports go to FOLDER/<run_name>/."),
+        typer.Option(
+            "-p", "-o", "--output", "--out", metavar="FOLDER", help="Reports go to FOLDER/<run_name>/."
+        ),
     ] = "results",
     kind: Annotated[
         str | None, typer.Option("-i", "--input-type", metavar="conv|gemm", help="Detected if not given.")

@@ -2,33 +2,34 @@
 
 import shlex
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from .. import options
+from ..model_options import ModelOptions
+from ..options import option
 from ..output import print_json, working
 
 
-def _option(flag: str, metavar: str | None, text: str, *short: str) -> Any:
-    return typer.Option(flag, *short, metavar=metavar, help=text)
-
-
+@options.with_groups
 def run_sweep(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="BENCH|WORKLOAD.toml",
-            help="A bench, FILE.py[:NAME], a workload file, model:MODEL, or exec:SCRIPT.py.",
+            metavar="BENCH|MODEL|WORKLOAD.toml",
+            help="What 'tapein run' or 'tapein model' takes, a workload file, or exec:SCRIPT.py.",
         ),
     ],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- ARGS]", help="A script's own. {NAME} in them stands for a parameter."),
+        typer.Argument(
+            metavar="ARGS", help="A script's own, after --. {NAME} in them stands for a parameter."
+        ),
     ] = None,
     vary: Annotated[
         list[str] | None,
-        _option(
+        option(
             "--vary",
             "KEY=A,B,C",
             "A chip key or a parameter, with values or ranges such as 8:64:8 and 8:64:x2. "
@@ -37,31 +38,33 @@ def run_sweep(
     ] = None,
     out: Annotated[
         str | None,
-        _option("--out", "FILE.csv", "Write rows here as they finish, and resume from them.", "-o"),
+        option("-o --out", "FILE.csv", "Write rows here as they finish, and resume from them."),
     ] = None,
     limits: Annotated[
-        list[str] | None, _option("--limit", "'COLUMN<=X'", "Choose only among rows that keep to this.")
+        list[str] | None,
+        option("--limit", "'COLUMN<=X'", "Choose only among rows that keep to this, such as 'time<=2ms'."),
     ] = None,
     minimize: Annotated[
-        list[str] | None, _option("--minimize", "COLUMN", "What to choose by. Default time_ns.")
+        list[str] | None, option("--minimize", "COLUMN", "What to choose by. Default time_ns.")
     ] = None,
-    maximize: Annotated[list[str] | None, _option("--maximize", "COLUMN", "The same, for the most.")] = None,
+    maximize: Annotated[list[str] | None, option("--maximize", "COLUMN", "The same, for the most.")] = None,
     report: Annotated[
         str | None,
-        _option("--report", "FILE.html", "Write a report, which also puts the choice to the test."),
+        option("--report", "FILE.html", "Write a report, which also puts the choice to the test."),
     ] = None,
-    search: Annotated[int | None, _option("--search", "N", "Run only N points, which Optuna picks.")] = None,
-    workers: Annotated[
-        int | None, _option("--workers", "N", "Processes. Default one a core; 0 runs in this one.", "-j")
-    ] = None,
-    scheduler: Annotated[str | None, _option("--scheduler", "ADDRESS", "Run on a Dask cluster.")] = None,
-    restart: Annotated[bool, _option("--restart", None, "Discard the rows that --out holds.")] = False,
+    search: Annotated[int | None, option("--search", "N", "Run only N points, which Optuna picks.")] = None,
+    workers: options.Workers = None,
+    scheduler: Annotated[str | None, option("--scheduler", "ADDRESS", "Run on a Dask cluster.")] = None,
+    restart: Annotated[bool, option("--restart", None, "Discard the rows that --out holds.")] = False,
     chip: options.Chip = "npu16",
     overrides: options.Overrides = None,
     parameters: options.Parameters = None,
+    *,
+    model_options: ModelOptions,
     verify_data: options.VerifyData = False,
-    timing_only: Annotated[bool, _option("--timing-only", None, "Compute no values in scripts.")] = False,
+    timing_only: Annotated[bool, option("--timing-only", None, "Compute no values in scripts.")] = False,
     no_sanitize: options.NoSanitize = False,
+    fail_on: options.FailOn = None,
     precision: options.Precision = None,
     rules: options.Rules = None,
     tune: options.Tune = False,
@@ -79,7 +82,7 @@ def run_sweep(
                 out,
                 chip=chip,
                 overrides=options.parse_pairs(overrides, "--set"),
-                parameters=options.parse_pairs(parameters, "-p"),
+                parameters=model_options.given() | options.parse_pairs(parameters, "-p"),
                 arguments=arguments or (),
                 limits=limits or (),
                 minimize=minimize or (),
@@ -98,6 +101,7 @@ def run_sweep(
                 rules=rules,
                 tune=tune,
                 seed=seed,
+                **({"fail_on": fail_on} if fail_on else {}),
             )
     except KeyboardInterrupt:
         again = "the same command" + " without --restart" * restart

@@ -1,5 +1,8 @@
 """`tapein validate` and `tapein calibrate`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,91 +12,88 @@ from sim_engine.errors import InputError
 from sim_engine.files import check_writable, write_atomically
 
 from .. import options
+from ..options import option
 from ..output import print_json, working
 
 if TYPE_CHECKING:
+    from ...accuracy.predict import Predictor
     from ...accuracy.selection import Case
 
-Tables = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[TABLE|FILE.csv]...",
-        help="Shipped tables (gemm, attention, allreduce, hbm2) or your own. By default, all the shipped ones.",
-    ),
-]
-RowsChip = Annotated[
-    str | None,
-    typer.Option(
-        "--chip", metavar="NAME|FILE", help="A preset or a chip file. By default, each row's own chip."
-    ),
-]
-Where = Annotated[
-    list[str] | None,
-    typer.Option("--where", metavar="COLUMN=VALUE", help="Keep only these rows, such as phase=decode."),
-]
-MaxUs = Annotated[
-    float | None, typer.Option("--max-us", metavar="US", help="Keep only rows this short, which run quickly.")
-]
-Sample = Annotated[
-    int | None,
-    typer.Option("--sample", metavar="N", help="Keep N rows of each chip and kind, spread over their times."),
-]
-Jobs = Annotated[
-    int | None, typer.Option("--jobs", "-j", metavar="N", help="Worker processes. By default, one to a core.")
-]
+
+@dataclass(frozen=True)
+class Rows:
+    """The measurements that both commands work on."""
+
+    tables: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="TABLE|FILE.csv",
+            help="Shipped tables (gemm, attention, allreduce, hbm2) or your own. By default, all the shipped ones.",
+        ),
+    ] = None
+    chip: Annotated[
+        str | None, option("--chip", "NAME|FILE", "A preset or a chip file. By default, each row's own chip.")
+    ] = None
+    overrides: options.Overrides = None
+    where: Annotated[
+        list[str] | None, option("--where", "COLUMN=VALUE", "Keep only these rows, such as phase=decode.")
+    ] = None
+    max_us: Annotated[
+        float | None, option("--max-us", "US", "Keep only rows this short, which run quickly.")
+    ] = None
+    sample: Annotated[
+        int | None, option("--sample", "N", "Keep N rows of each chip and kind, spread over their times.")
+    ] = None
+    workers: options.Workers = None
+
+    @contextmanager
+    def chosen(self) -> "Iterator[tuple[list[Case], list[str], Predictor]]":
+        """The cases, notes on them, and what simulates them."""
+        from ...accuracy.predict import default_jobs, predictor
+        from ...accuracy.selection import select_cases
+        from ...accuracy.table import read_tables
+
+        table, settings = read_tables(self.tables or ()), options.parse_pairs(self.overrides, "--set")
+        where = options.parse_pairs(self.where, "--where")
+        cases = select_cases(table.rows, self.chip, settings, where, self.max_us, self.sample)
+        if len(cases) < len(table.rows):
+            table.notes.append(f"chose {len(cases)} of {len(table.rows)} rows")
+        # As in a sweep, 0 stays in this process.
+        with predictor(default_jobs(cases) if self.workers is None else self.workers or 1) as predict:
+            yield cases, table.notes, predict
 
 
-def _cases(
-    tables: list[str] | None,
-    chip: str | None,
-    overrides: list[str] | None,
-    where: list[str] | None,
-    max_us: float | None,
-    sample: int | None,
-) -> "tuple[list[Case], list[str]]":
-    from ...accuracy.selection import select_cases
-    from ...accuracy.table import read_tables
-
-    table, settings = read_tables(tables or ()), options.parse_pairs(overrides, "--set")
-    cases = select_cases(table.rows, chip, settings, options.parse_pairs(where, "--where"), max_us, sample)
-    if len(cases) < len(table.rows):
-        table.notes.append(f"chose {len(cases)} of {len(table.rows)} rows")
-    return cases, table.notes
+def _percentage(text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = -1
+    if not number >= 0:
+        raise InputError(f"--max-error {text}: should be a percentage, 0 or more.")
+    return number
 
 
+@options.with_groups
 def validate(
-    tables: Tables = None,
-    chip: RowsChip = None,
-    overrides: options.Overrides = None,
-    where: Where = None,
-    max_us: MaxUs = None,
-    sample: Sample = None,
-    jobs: Jobs = None,
+    rows: Rows,
     worst: Annotated[int, typer.Option("--worst", metavar="N", min=0, help="Rows to list.")] = 5,
     plot: Annotated[
         str | None, typer.Option("--plot", metavar="FILE", help="Plot predicted against measured times.")
     ] = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(
-            "--max-error", metavar="PCT", help="Exit with 1 if the mean error of any kind is above this."
-        ),
+    limit: Annotated[
+        str | None, option("--max-error", "10%", "Exit with 1 if the mean error of any kind is above this.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare simulated times with measured ones."""
     from ...accuracy.plot import check_plot, save_plot
-    from ...accuracy.predict import default_jobs, predictor
     from ...accuracy.scores import format_validation, group_scores, validation_document
 
     if plot is not None:
         check_plot(plot)
-    if max_error is not None and not max_error >= 0:
-        raise InputError(f"--max-error {max_error:g}: should be a percentage, 0 or more.")
-    with working(as_json):
-        cases, notes = _cases(tables, chip, overrides, where, max_us, sample)
-        with predictor(default_jobs(cases) if jobs is None else jobs) as predict:
-            predictions = predict(cases)
+    max_error = None if limit is None else _percentage(limit)
+    with working(as_json), rows.chosen() as (cases, notes, predict):
+        predictions = predict(cases)
         if plot is not None:
             save_plot(predictions, plot)
     failed = [x for x in group_scores(predictions) if max_error is not None and x["mean_pct"] > max_error]
@@ -105,19 +105,12 @@ def validate(
     raise typer.Exit(1 if failed else 0)
 
 
+@options.with_groups
 def calibrate(
     fit: Annotated[list[str], typer.Option("--fit", metavar="KEY[,KEY]...", help="The chip keys to fit.")],
     out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help="The chip file to write.")],
-    tables: Tables = None,
-    chip: RowsChip = None,
-    overrides: options.Overrides = None,
-    where: Where = None,
-    max_us: MaxUs = None,
-    sample: Sample = None,
-    jobs: Jobs = None,
-    hold_out: Annotated[
-        float, typer.Option("--hold-out", metavar="SHARE", help="Share of the rows kept out of the fit.")
-    ] = 0.25,
+    rows: Rows,
+    hold_out: Annotated[str, option("--hold-out", "25%", "Share of the rows kept out of the fit.")] = "25%",
     rounds: Annotated[
         int, typer.Option("--rounds", metavar="N", help="Most rounds. Each runs the rows once for each key.")
     ] = 6,
@@ -127,16 +120,17 @@ def calibrate(
     from hw_models.chip_file import chip_to_toml
 
     from ...accuracy import calibration
-    from ...accuracy.predict import default_jobs, predictor
+    from ...guard.changes import parse_share
 
     check_writable(out)
-    if Path(out).exists() and any(Path(name).exists() and Path(name).samefile(out) for name in tables or ()):
+    if Path(out).exists() and any(
+        Path(name).exists() and Path(name).samefile(out) for name in rows.tables or ()
+    ):
         raise InputError(f"--out {out} would overwrite the measurements. Name a .toml file.")
     keys = [key for listed in fit for key in listed.split(",")]
-    with working(as_json):
-        cases, notes = _cases(tables, chip, overrides, where, max_us, sample)
-        with predictor(default_jobs(cases) if jobs is None else jobs) as predict:
-            result = calibration.calibrate(cases, keys, predict, hold_out, rounds)
+    share = parse_share(hold_out, "--hold-out")
+    with working(as_json), rows.chosen() as (cases, notes, predict):
+        result = calibration.calibrate(cases, keys, predict, share, rounds)
     with write_atomically(out) as file:
         file.write(chip_to_toml(result.chip).encode())
     if as_json:

@@ -69,7 +69,7 @@ def test_a_table_can_name_a_bench_in_a_file_beside_it(tapein_command, tmp_path):
         (["gemm", "--plot", "p.txt"], "end its name with"),
         (["gemm", "--where", "chip=B200"], "leaves no rows"),
         (["gemm", "--sample", 0], "1 or more"),
-        (["gemm", "--jobs", 0], "between 1 and"),
+        (["gemm", "--jobs", -1], "between 1 and"),
         (["hbm2", "--sample", 1, "--set", "hbm.capacity_gib=1e-6"], "hbm2.csv:"),
     ],
 )

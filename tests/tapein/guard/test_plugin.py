@@ -137,3 +137,37 @@ def test_a_run_without_the_fixture_imports_no_simulator(tmp_path):
 def test_a_baseline_file_of_version_1_opens():
     baselines = read_baselines(Path(__file__).parents[2] / "data" / "baselines_v1.json")
     assert (baselines["test_small"].chip_name, baselines["test_small"].chip["pe.count"]) == ("npu16", 16)
+
+
+ASKING_LATE = """
+import unittest
+import pytest
+from sample_kernels import run_copy
+
+@pytest.mark.tapein(rules=["gemm=mine.json"])
+def test_late(request):
+    run_copy(request.getfixturevalue("tapein_device"), 2048, 1024)
+
+class TestCase(unittest.TestCase):
+    @pytest.fixture(autouse=True)
+    def device(self, tapein_device):
+        run_copy(tapein_device, 2048, 1024)
+
+    def test_it(self):
+        self.assertTrue({passes})
+"""
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_only_tests_that_pass_get_a_baseline_however_they_ask_for_the_device(pytester, passes):
+    folder = pytester.mkdir("suite")
+    (folder / "mine.json").write_text('{"variant": [{"match": {}, "value": "whole_k"}]}')
+    (folder / "test_mine.py").write_text(ASKING_LATE.format(passes=passes))
+    for _ in range(2):  # the second update would remove what it took for an orphan
+        pytester.runpytest("-p", "no:cacheprovider", "--tapein-update").assert_outcomes(
+            passed=1 + passes, failed=not passes
+        )
+        assert {*read_baselines(folder / "test_mine.tapein.json")} == {
+            "test_late",
+            *["TestCase::test_it"] * passes,
+        }

@@ -86,7 +86,7 @@ def test_a_workload_mixes_a_model_and_a_bench(sweep, tmp_path):
     assert float(row["small.time_ns"]) == bench.time_ns
     assert float(row["time_ns"]) == pytest.approx(model.time_ns + 3 * bench.time_ns)
     assert float(row["energy_j"]) == pytest.approx(model.energy_j + 3 * bench.energy_j)
-    assert "Did you mean 'llm.tpot_ms'" in sweep(*grid, "--minimize", "llm.tpot").err
+    assert "Did you mean 'llm.tpot_ms'" in sweep(*grid, "--minimize", "llm.tpot_m").err
 
 
 def test_a_script_gets_the_varied_values_as_arguments(sweep, tmp_path):

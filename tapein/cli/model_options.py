@@ -1,0 +1,43 @@
+"""The options of a model. `model` and `sweep` share them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from .options import option
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    dtype: Annotated[str | None, option("--dtype", "DTYPE", "Of activations and weights, such as f16.")] = (
+        None
+    )
+    tp: Annotated[
+        int | None, option("--tp", "N", "Chips that share each layer of a language model. Default 1.")
+    ] = None
+    batch: Annotated[int | None, option("--batch", "N", "Sequences at once. Default 1.")] = None
+    prompt: Annotated[str | None, option("--prompt", "TEXT", "The text to continue.")] = None
+    prompt_tokens: Annotated[
+        int | None, option("--prompt-tokens", "N", "The length of a seeded prompt. Default 128.")
+    ] = None
+    new_tokens: Annotated[int | None, option("--new-tokens", "N", "Tokens to generate. Default 16.")] = None
+    weights: Annotated[
+        str | None, option("--weights", "DTYPE", "Of a language model's matrices, such as fp8 or int4.")
+    ] = None
+    kv_dtype: Annotated[str | None, option("--kv-dtype", "DTYPE", "Of the KV cache, such as fp8.")] = None
+    every_token: Annotated[
+        bool, option("--every-token", None, "Simulate each decode step, and not a sample of lengths.")
+    ] = False
+    input_shape: Annotated[
+        list[str] | None,
+        option(
+            "--input-shape", "[NAME=]1x3x224x224", "Fix an ONNX input's dynamic dimensions, or one by name."
+        ),
+    ] = None
+    input: Annotated[
+        list[str] | None, option("--input", "[NAME=]FILE.npy", "An input's values, in place of seeded ones.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        """By the names that `-p` and `tapein.model` know them by."""
+        values = {key: x for key, x in vars(self).items() if x is not None and x is not False}
+        return {key: ";".join(x) if isinstance(x, list) else x for key, x in values.items() if x != []}
