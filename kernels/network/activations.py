@@ -37,6 +37,10 @@ class Activations:
             held, on = shard * len(pes), tapein.sharded(pes)
         return self.adopt(self.dev.empty(held, dtype, name, on)[:size].reshape(shape))
 
+    @property
+    def live(self) -> list[Tensor]:
+        return list(self._live.values())
+
     def adopt(self, tensor: Tensor) -> Tensor:
         self._live[tensor.layout.buffer] = tensor
         return tensor

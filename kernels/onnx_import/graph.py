@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tapein import as_dtype
+from tapein import InputError, as_dtype
+
+EIGHT_BITS = (
+    "To time it in 8 bits, give the float model --dtype fp8: a chip's rates and energy go by width alone."
+)
+
+
+class GraphError(InputError):
+    """Some nodes are unsupported or not valid. Nothing has run yet."""
 
 
 @dataclass(eq=False)
@@ -77,6 +85,7 @@ class Node:
     outputs: list[Value]
     attributes: dict[str, Any] = field(default_factory=dict)
     origins: list[Origin] = field(default_factory=list)  # the nodes of the file that it does the work of
+    slots: tuple[int, ...] = (0,)  # which of the operator's outputs it has, since any may be left out
 
     @property
     def output(self) -> Value:

@@ -11,7 +11,7 @@ from onnx import helper
 
 from tapein import InputError, as_dtype
 
-from .graph import Graph, Node, Origin, Value
+from .graph import EIGHT_BITS, Graph, GraphError, Node, Origin, Value
 from .inference import SMALL_ELEMENTS, body_of, evaluate, has_body, infer, is_small, schema_of
 from .model_file import STANDARD_DOMAINS, WeightFiles, dtype_of, opset_of, tensors_in
 from .operators import OPERATORS
@@ -40,9 +40,9 @@ def import_graph(
     importer.add_graph(model.graph, scope)
     if importer.unsupported:
         listed = ", ".join(f"{what} x{count}" for what, count in importer.unsupported.most_common())
-        raise InputError(
-            f"it has operators that are not supported: {listed}. docs/onnx.md shows how to add one."
-        )
+        is_quantised = any(word in listed for word in ("uantize", "QLinear", "Integer", "NBits"))
+        advice = f"It is quantised. {EIGHT_BITS}" if is_quantised else "docs/onnx.md shows how to add one."
+        raise GraphError(f"it has operators that are not supported: {listed}. {advice}")
     importer.graph.outputs = {
         x.name: importer.written(x.name, _find(scope, x.name)) for x in model.graph.output
     }
@@ -87,7 +87,7 @@ class _Importer:
             try:
                 self._add(node, scope, origin, self.graph.opset)
             except InputError as error:
-                raise InputError(f"node '{origin.name}' ({node.op_type}): {error}") from None
+                raise GraphError(f"node '{origin.name}' ({node.op_type}): {error}") from None
 
     def written(self, name: str, value: Value) -> Value:
         """An output needs memory of its own, even if it has been folded to a constant or an input."""
@@ -207,7 +207,10 @@ class _Importer:
         if not any(x.size for x in outputs):
             origin.folded = "a constant"
             return [Value.of(x.name, np.zeros(x.shape, as_dtype(x.dtype).numpy)) for x in outputs]
-        self.graph.nodes.append(Node(origin.name, node.op_type, inputs, outputs, _attributes(node), [origin]))
+        slots = tuple(at for at, name in enumerate(node.output) if name)
+        self.graph.nodes.append(
+            Node(origin.name, node.op_type, inputs, outputs, _attributes(node), [origin], slots)
+        )
         return outputs
 
     def _expanded(

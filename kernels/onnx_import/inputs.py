@@ -14,7 +14,7 @@ from .graph import Editor, Graph, Value
 from .model_file import dtype_of, first_line
 from .tensors import Tensors
 
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def read_arrays(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -68,16 +68,16 @@ def input_values(
     """A named dimension that one input settles is settled for the others too."""
     defaults = {x.name for x in graph.initializer} - arrays.keys()
     infos = {x.name: x for x in graph.input if x.name not in defaults}
+    declared = {name: _declared(info) for name, info in infos.items()}
+    shapes, symbols = _sorted_out(shapes, declared)
     for name in {*shapes, *arrays} - infos.keys():
         raise InputError(f"it has no input '{name}'. Its inputs are: {', '.join(infos) or 'none'}.")
-    declared = {name: _declared(info) for name, info in infos.items()}
     settled = {name: array.shape for name, array in arrays.items()}
     for name, text in shapes.items():
         if settled.setdefault(name, shape := _parsed_shape(name, text)) != shape:
             raise InputError(
                 f"--input-shape gives '{name}' the shape {shape}, but --input has {settled[name]}."
             )
-    symbols: dict[Any, int] = {}
     for name, shape in settled.items():
         dims = list(shape) if declared[name] is None else declared[name] or []
         if len(dims) != len(shape) or any(isinstance(x, int) and x != size for x, size in zip(dims, shape)):
@@ -94,8 +94,42 @@ def input_values(
     ]
 
 
+def _sorted_out(given: Mapping[str, Any], declared: dict[str, Any]) -> tuple[dict[str, Any], dict[Any, int]]:
+    """The shapes of inputs, and the sizes of named dimensions."""
+    shapes, symbols = dict(given), {}
+    if "" in shapes:
+        dynamic = [name for name, dims in declared.items() if _is_open(dims)]
+        shapes[_only(dynamic or list(declared), "--input-shape NAME=1x128")] = shapes.pop("")
+    for name in {x for dims in declared.values() for x in dims or ()} & shapes.keys() - declared.keys():
+        symbols[name], *more = _parsed_shape(name, shapes.pop(name))
+        if more:
+            raise InputError(
+                f"--input-shape: '{name}' is one dimension, so give it one size, as in {name}=1."
+            )
+    return shapes, symbols
+
+
+def _only(names: list[str], usage: str) -> str:
+    if len(names) != 1:
+        raise InputError(
+            f"say which input is meant, as in {usage}. Choose from: {', '.join(names) or 'none'}."
+        )
+    return names[0]
+
+
+def named_arrays(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One without a name is for the only input."""
+    weights = {x.name for x in graph.initializer}
+    names = [x.name for x in graph.input if x.name not in weights]
+    return {name or _only(names, "--input NAME=FILE.npy"): x for name, x in arrays.items()}
+
+
+def _is_open(dims: list[Any] | None) -> bool:
+    return dims is None or any(isinstance(size, str) for size in dims)
+
+
 def _check_settled(shapes: dict[str, Any]) -> None:
-    open_ = {name: x for name, x in shapes.items() if x is None or any(isinstance(size, str) for size in x)}
+    open_ = {name: x for name, x in shapes.items() if _is_open(x)}
     if open_:
         listed = "; ".join(f"'{name}' is {_text(dims)}" for name, dims in open_.items())
         name, dims = next(iter(open_.items()))
@@ -125,7 +159,7 @@ def _rows_reached(editor: Editor, value: Value) -> int | None:
             if node.operator in _LOOKUPS and node.inputs[1] is source:
                 table, attributes = node.operands[0].shape, node.attributes
                 axis = attributes.get("axis", attributes.get("batch_dims", 0)) % len(table)
-                sizes += table[axis : axis + (source.shape[-1] if node.operator == "GatherND" else 1)]
+                sizes += table[axis : axis + (source.shape[-1] if node.operator.endswith("ND") else 1)]
             else:
                 reached += [x for x in node.outputs if x.dtype[0] in "iu" and x not in reached]
     return min(sizes, default=None)
@@ -143,6 +177,10 @@ def place_inputs(graph: Graph, tensors: Tensors, arrays: Mapping[str, np.ndarray
             tensor = dev.tensor(arrays[name], dtype, name)
         elif "mask" in name.lower() and not value.is_float:
             tensor = dev.full(value.shape, 1, dtype, name)  # a seeded one could hide every key of a query
+        elif rows and any(x.operator.startswith("Scatter") for x in editor.users[value]):
+            tensor = dev.tensor(
+                np.arange(value.size).reshape(value.shape) % rows, dtype, name
+            )  # equal ones would race
         elif rows:
             tensor = dev.random(value.shape, dtype, 0, min(rows, as_dtype(dtype).largest), name)
         else:

@@ -20,6 +20,7 @@ _CURVES = {
     "silu": _PROBES / (1 + np.exp(-_PROBES)),
 }
 _MOST_CURVE_NODES = 12
+_HIDING = -1e9  # in f32, a score that is added to this or less leaves no trace
 
 
 def name_activations(editor: Editor) -> None:
@@ -175,18 +176,34 @@ def _scores(editor: Editor, value: Value, nodes: list[Node]) -> tuple[Value, Val
     return q, keys, scale * q_scale * k_scale
 
 
-def _masked_scores(editor: Editor, logits: Value, nodes: list[Node]) -> tuple[Any, Value | None]:
+def _masked_scores(
+    editor: Editor, logits: Value, nodes: list[Node]
+) -> tuple[Any, Value | None, float | None]:
+    """The scores, their mask and, if that is boolean, the finite number that it puts in."""
     node = editor.maker(logits, "Add", "Where")
     if node is None:
-        return _scores(editor, logits, nodes), None
+        return _scores(editor, logits, nodes), None, None
     nodes.append(node)
     if node.operator == "Where":
         hidden, filler, scores = node.operands
-        return (None, None) if filler.number != -math.inf else (_scores(editor, scores, nodes), hidden)
+        if filler.number is None or not filler.number <= _HIDING:
+            return None, None, None
+        return _scores(editor, scores, nodes), hidden, None if filler.number == -math.inf else filler.number
     for scores, bias in (node.operands, node.operands[::-1]):
         if scores.shape == logits.shape and (found := _scores(editor, scores, nodes)):
-            return found, bias
-    return None, None
+            return found, bias, None
+    return None, None, None
+
+
+def _causal_offset(mask: Value | None, queries: int, keys: int) -> int | None:
+    """The position of the first query, if the mask is constant and hides just the keys past each query."""
+    if mask is None or not (mask.is_constant and mask.is_available) or mask.shape[-2:] != (queries, keys):
+        return None
+    array = mask.array()
+    hidden, seen = (array <= _HIDING, array == 0) if mask.is_float else (array, ~array)
+    offset = int(seen.reshape(-1, keys)[0].sum()) - 1
+    past = np.arange(keys) > np.arange(queries)[:, None] + offset
+    return offset if offset >= 0 and (hidden == past).all() and (seen != past).all() else None
 
 
 def _guarded(editor: Editor, weights: Value, nodes: list[Node]) -> Value:
@@ -203,7 +220,7 @@ def name_attention(editor: Editor) -> None:
     for softmax in editor.each("Softmax"):
         logits, nodes = softmax.operands[0], [softmax]
         axis = softmax.attributes.get("axis", -1 if editor.graph.opset >= 13 else 1)
-        found, mask = _masked_scores(editor, logits, nodes)
+        found, mask, filler = _masked_scores(editor, logits, nodes)
         weights = _guarded(editor, softmax.output, nodes)
         mix = editor.only_user(weights, "MatMul")
         if not (found and mix and mix.inputs[0] is weights and axis in (-1, len(logits.shape) - 1)):
@@ -214,4 +231,6 @@ def name_attention(editor: Editor) -> None:
         )
         is_plain &= 2 <= len(logits.shape) <= 4 and logits.shape[-2:] == (*q.shape[-2:-1], keys.shape[-1])
         if is_plain and q.dtype != "f64" and editor.is_closed([*nodes, mix]):
-            editor.fuse([*nodes, mix], "attention", [q, keys, v, mask], scale=scale)
+            offset = _causal_offset(mask, *logits.shape[-2:])
+            inputs = [q, keys, v, mask if offset is None else None]
+            editor.fuse([*nodes, mix], "attention", inputs, scale=scale, filler=filler, q_offset=offset)

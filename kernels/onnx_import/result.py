@@ -88,7 +88,10 @@ class GraphResult(ModelResult):
         operators, is_full = {x.name: x.operator for x in self.steps}, len(self.steps) <= _MOST_ROWS_IN_FULL
         shown = (x for x in self.steps if x.kernels or is_full)
         rows = [replace(x, fused=[" ".join(operators[name] for name in x.fused)]) for x in shown]
-        fates = ", ".join(f"{count:,} {_FATES[status]}" for status, count in self._counts().items())
+        fates = ", ".join(
+            plural(count, "view") if status == "view" else f"{count:,} {_FATES[status]}"
+            for status, count in self._counts().items()
+        )
         lines = [format_steps(rows, "layer"), "", f"{plural(len(self.steps), 'node')}: {fates}."]
         lines[-1] += "" if is_full else " The table has the timed ones; --json lists all."
         if self.first_difference:

@@ -13,7 +13,7 @@ from ..network import Network, StepResult
 from .fusion import fuse
 from .graph import Graph, Node
 from .importer import import_graph
-from .inputs import converted, input_values, place_inputs
+from .inputs import converted, input_values, named_arrays, place_inputs
 from .lowering import lower
 from .model_file import WeightFiles, normalised, read_model
 from .result import GraphResult, layers_of
@@ -43,7 +43,9 @@ def run_file(
     """`examples` stand in for the inputs that are not `given`."""
     model, weights = normalised(read_model(path)), WeightFiles(path)
     used = {x.name for x in model.graph.input}
-    arrays = {name: x for name, x in (examples or {}).items() if name in used} | dict(given)
+    arrays = {name: x for name, x in (examples or {}).items() if name in used} | named_arrays(
+        model.graph, given
+    )
     graph = prepared(model, weights, shapes, arrays)
     tensors = Tensors(Network(dev, keep_log=False), dtype)
     place_inputs(graph, tensors, arrays)

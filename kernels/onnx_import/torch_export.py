@@ -6,42 +6,56 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapein import InputError, TapeinError, describe_user_error, import_file
+from tapein import InputError, TapeinError, describe_user_error
 
 from .model_file import first_line
 
 _OPSET = 18
 
 
-def export(reference: str, target: Path, seed: int) -> dict[str, np.ndarray]:
-    """Export what "FILE.py:NAME" returns. The result has the example inputs that are worth running."""
+class Export(NamedTuple):
+    examples: dict[str, np.ndarray]  # the inputs that are worth running
+    was_bf16: bool  # ONNX Runtime cannot run that, so the file is f32
+
+
+def exports(
+    function: Callable[..., Any], parameters: Mapping[str, Any], target: Path, seed: int
+) -> Iterator[Export]:
+    """Write the module that `function` returns to `target`, with each exporter that can."""
     import torch
 
     torch.manual_seed(seed)
-    module, arguments, keywords = _built(reference)
+    module, arguments, keywords = _built(function, parameters)
     names = _input_names(module, arguments, keywords)
     examples = [x for x in _leaves([arguments, keywords]) if torch.is_tensor(x)]
-    if any(not torch.is_tensor(x) for x in _leaves([arguments, keywords])):
+    was_bf16 = any(x.dtype == torch.bfloat16 for x in (*module.parameters(), *examples))
+    if was_bf16:
+        module, examples = module.float(), [x.float() if x.is_floating_point() else x for x in examples]
+    if was_bf16 or any(not torch.is_tensor(x) for x in _leaves([arguments, keywords])):
         module, arguments, keywords = _with_settings_bound(module, arguments, keywords), tuple(examples), {}
     failures = []
     # Tracing takes a tenth of the time, so the newer exporter is kept for what it cannot do.
     for dynamo in (False, True):
         try:
-            with _exporting():
+            with _exporting(), module.register_forward_hook(_tensors_alone):
                 options = {"input_names": names, "opset_version": _OPSET, "dynamo": dynamo}
                 torch.onnx.export(module.eval(), arguments, str(target), kwargs=keywords, **options)
         except Exception as error:  # the module's own code may raise anything
             failures.append(describe_user_error(error) or first_line(error))
         else:
             arrays = ((x.float() if x.is_floating_point() else x).detach().numpy() for x in examples)
-            return {name: array for name, array in zip(names, arrays) if not _is_filler(array)}
-    raise InputError(f"PyTorch cannot export it to ONNX: {failures[0].splitlines()[0]}")
+            yield Export(
+                {name: array for name, array in zip(names, arrays) if not _is_filler(array)}, was_bf16
+            )
+    if len(failures) == 2:
+        raise InputError(f"PyTorch cannot export it to ONNX: {failures[0].splitlines()[0]}")
 
 
 @contextlib.contextmanager
@@ -69,6 +83,13 @@ def _exporting() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(is_fused)
 
 
+def _tensors_alone(module: Any, inputs: Any, output: Any) -> Any:
+    """Exporters refuse other outputs, such as the cache that a Hugging Face model returns."""
+    import torch
+
+    return tuple(filter(torch.is_tensor, _leaves(vars(output) if is_dataclass(output) else output)))
+
+
 def _is_filler(array: np.ndarray) -> bool:
     """Zeros and the like would verify little."""
     return (
@@ -78,18 +99,13 @@ def _is_filler(array: np.ndarray) -> bool:
     )
 
 
-def _built(reference: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _built(
+    function: Callable[..., Any], parameters: Mapping[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     import torch
 
-    path, _, name = reference.rpartition(":") if ".py:" in reference.lower() else (reference, "", "")
-    source = import_file(Path(path).expanduser())
-    own = {k: x for k, x in vars(source).items() if inspect.isfunction(x) and x.__module__ == source.__name__}
-    function = getattr(source, name, None) if name else next(iter(own.values())) if len(own) == 1 else None
-    if not callable(function):
-        problem = f"it has no function '{name}'" if name else "name a function, as in FILE.py:NAME"
-        raise InputError(f"{problem}. Its functions are: {', '.join(own) or 'none'}.")
     try:
-        built = function()
+        built = function(**parameters)
     except TapeinError:
         raise
     except Exception as error:

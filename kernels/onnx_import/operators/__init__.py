@@ -1,19 +1,11 @@
 """A small function for each operator. `registry.operator` says how to write one."""
 
-from . import elementwise, images, indexing, normalising, products, reducing, resize, views
+import importlib
+import pkgutil
+
 from .registry import OPERATORS, Call, Operator, operator
 
-__all__ = [
-    "OPERATORS",
-    "Call",
-    "Operator",
-    "elementwise",
-    "images",
-    "indexing",
-    "normalising",
-    "operator",
-    "products",
-    "reducing",
-    "resize",
-    "views",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["OPERATORS", "Call", "Operator", "operator"]

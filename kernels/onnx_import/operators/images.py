@@ -1,8 +1,9 @@
-"""Convolution and pooling, of one or two axes. Results are channels-last, whatever the input is."""
+"""Convolution and pooling, of up to three axes. Results are channels-last, whatever the input is."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tapein import InputError, Tensor
@@ -15,12 +16,13 @@ from ...pooling import pool2d
 from ..graph import Value
 from .elementwise import fill
 from .registry import Call, operator
+from .volumes import convolve_volume, pool_volume
 
 Sizes = Sequence[int]
 
 
 class Sliding(NamedTuple):
-    """Attributes, for two axes. Paddings are top, left, bottom and right."""
+    """Attributes, for at least two axes. The paddings before them come first, and then those after."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -28,8 +30,8 @@ class Sliding(NamedTuple):
 
 
 def _planar(x: Tensor) -> Tensor:
-    if x.ndim not in (3, 4):
-        raise InputError(f"windows over {x.ndim - 2} axes are not supported, only over one or two.")
+    if x.ndim not in (3, 4, 5):
+        raise InputError(f"windows over {x.ndim - 2} axes are not supported, only over one to three.")
     return x[:, :, None] if x.ndim == 3 else x
 
 
@@ -41,15 +43,19 @@ def _sliding(
     call: Call, size: Sizes, wide: Sizes, narrow: Sizes, extra: Sizes = (), **attributes: Any
 ) -> Sliding:
     """Windows of `size` take an image of `wide` to one of `narrow`."""
-    stride, dilation = (_pair(attributes.pop(key, ()), 1) for key in ("strides", "dilations"))
-    pads, auto_pad = attributes.pop("pads", ()), attributes.pop("auto_pad", "NOTSET")
+    stride, dilation = (
+        _pair(attributes.pop(key, None) or [1] * len(size), 1) for key in ("strides", "dilations")
+    )
+    pads, auto_pad = attributes.pop("pads", None) or [0] * 2 * len(size), attributes.pop("auto_pad", "NOTSET")
     for key, value in attributes.items():
         call.refuse(key, value)
     if auto_pad in ("NOTSET", "VALID", ""):
         return Sliding(stride, _pair(pads[: len(pads) // 2], 0) + _pair(pads[len(pads) // 2 :], 0), dilation)
     if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
         call.refuse("auto_pad", auto_pad)
-    axes = zip(_pair(narrow, 1), stride, _pair(size, 1), dilation, _pair(wide, 1), _pair(extra, 0))
+    axes = zip(
+        _pair(narrow, 1), stride, _pair(size, 1), dilation, _pair(wide, 1), _pair(extra or [0] * len(size), 0)
+    )
     totals = [max((n - 1) * step + (k - 1) * gap + 1 + more - w, 0) for n, step, k, gap, w, more in axes]
     before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
     return Sliding(stride, (*before, *(total - first for total, first in zip(totals, before))), dilation)
@@ -58,11 +64,16 @@ def _sliding(
 def _channels_last(call: Call, kernel: str, x: Tensor) -> Tensor:
     step = x.device.precision.resolve(kernel, (x,), call.name, fallback={"output": WIDENED.get(x.dtype)})
     images, channels, *pixels = call.shape
-    return call.empty(step.output, shape=(images, *_pair(pixels, 1), channels)).permute(0, 3, 1, 2)
+    out = call.empty(step.output, shape=(images, *_pair(pixels, 1), channels))
+    return out.permute(0, out.ndim - 1, *range(1, out.ndim - 1))
+
+
+def _convolution(call: Call, x: Tensor) -> Callable[..., Any]:
+    return functools.partial(convolve_volume, call) if x.ndim == 5 else conv2d
 
 
 def is_depthwise(weight: Value, groups: int) -> bool:
-    return groups > 1 and weight.shape[:2] == (groups, 1)
+    return groups > 1 and weight.shape[:2] == (groups, 1) and len(weight.shape) < 5
 
 
 @operator("Conv")
@@ -87,9 +98,10 @@ def convolve(
     else:
         # A filter's elements lie in the order of the pixels' that they meet.
         order = (0, *range(2, x.ndim), 1) if x.strides[1] == 1 or weight.shape[1] >= 16 else None
+        order = (0, 3, 4, 2, 1) if x.ndim == 5 else order
         out, filters = _channels_last(call, "conv2d", x), _planar(call.tensors.of(weight, order))
         added = None if residual is None else _planar(residual.broadcast_to(call.shape))
-        conv2d(
+        _convolution(call, x)(
             image,
             filters,
             bias,
@@ -103,14 +115,14 @@ def convolve(
 
 
 class _Phase(NamedTuple):
-    """Along one axis of a transposed convolution: the outputs that the same taps reach."""
+    """The outputs of a transposed convolution that the same taps reach: along one axis, or a tuple for all."""
 
-    outputs: slice
-    taps: slice
-    pixels: slice
-    dilation: int
-    before: int
-    after: int
+    outputs: Any
+    taps: Any
+    pixels: Any
+    dilation: Any
+    before: Any
+    after: Any
 
 
 def _phases(pixels: int, outputs: int, size: int, stride: int, before: int, gap: int) -> list[_Phase]:
@@ -150,18 +162,18 @@ def convolve_transposed(
     axes = zip(
         image.shape[2:], out.shape[2:], filters.shape[2:], window.stride, window.padding, window.dilation
     )
-    pairs = list(itertools.product(*itertools.starmap(_phases, axes)))
-    if sum(out[..., down.outputs, across.outputs].size for down, across in pairs) < out.size:
-        fill(out, 0) if bias is None else move(out, bias[:, None, None])
-    for down, across in pairs:
-        conv2d(
-            image[..., down.pixels, across.pixels],
-            filters[..., down.taps, across.taps],
+    phases = [_Phase(*zip(*each)) for each in itertools.product(*itertools.starmap(_phases, axes))]
+    if sum(out[(..., *phase.outputs)].size for phase in phases) < out.size:
+        fill(out, 0) if bias is None else move(out, bias[(..., *[None] * (out.ndim - 2))])
+    for phase in phases:
+        _convolution(call, x)(
+            image[(..., *phase.pixels)],
+            filters[(..., *phase.taps)],
             bias,
-            padding=(down.before, across.before, down.after, across.after),
-            dilation=(down.dilation, across.dilation),
+            padding=phase.before + phase.after,
+            dilation=phase.dilation,
             groups=group,
-            out=out[..., down.outputs, across.outputs],
+            out=out[(..., *phase.outputs)],
             name=call.name,
         )
     return out.reshape(call.shape)
@@ -179,7 +191,7 @@ def pool(
     **attributes: Any,
 ) -> Tensor:
     image, window = _planar(x), _sliding(call, kernel_shape, x.shape[2:], call.shape[2:], **attributes)
-    return pool2d(
+    return (functools.partial(pool_volume, call) if x.ndim == 5 else pool2d)(
         image,
         _pair(kernel_shape, 1),
         mode="max" if call.node.operator == "MaxPool" else "avg",

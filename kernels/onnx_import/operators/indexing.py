@@ -1,4 +1,4 @@
-"""Gathers, and padding."""
+"""Gathers, padding, and OneHot."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,7 @@ import numpy as np
 from tapein import InputError, Tensor
 
 from ...elementwise import move
+from ...formulas import Term, literal, run_chain
 from ...lookups import Index, Tap, look_up
 from ..graph import Value
 from .elementwise import fill
@@ -97,4 +98,16 @@ def pad(
         look_up(out, x, [0 if a in padded else s for a, s in enumerate(x.strides)], [tap_at(call, x, padded)])
     else:
         call.refuse("mode", mode)
+    return out
+
+
+@operator("OneHot")
+def one_hot(call: Call, indices: Tensor, depth: np.ndarray, values: Tensor, *, axis: int = -1) -> Tensor:
+    out, rank = call.empty(values.dtype), indices.ndim + 1
+    classes = call.table(on_axis(np.arange(out.shape[axis]), axis % rank, rank))
+    # A negative index counts from the end.
+    terms = [Term("Cast", (0,), "i64"), literal(out.shape[axis], "i64"), Term("Add", (4, 5), "i64")]
+    terms += [Term("Equal", (4, 1), "bool"), Term("Equal", (6, 1), "bool"), Term("Or", (7, 8), "bool")]
+    inputs = [indices[along(axis, rank, None)], classes, values[:1], values[1:]]
+    run_chain(out, inputs, [*terms, Term("Where", (9, 3, 2), values.dtype)], "f32")
     return out

@@ -1,7 +1,8 @@
 """The table of operators, and what each of their functions is given."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, get_args
 
@@ -50,6 +51,14 @@ class Call:
         """By default of the output's shape. Its axes lie in memory as those of `like` do."""
         step = Step(self.node.operator, self.tensors.dev, dtype, dtype, dtype)
         return step.output_tensor(self.shape if shape is None else tuple(shape), None, like)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Tensors that are made in the block are freed at its end."""
+        activations = self.tensors.net.activations
+        earlier = activations.live
+        yield
+        activations.keep_only(earlier)
 
     def table(self, array: np.ndarray) -> Tensor:
         """Indices or factors that the node's attributes settle."""

@@ -1,5 +1,7 @@
 """`tapein model FILE.py:NAME`, on small versions of the networks that the benchmark runs in full."""
 
+import json
+
 import pytest
 
 pytest.importorskip("onnxruntime")
@@ -63,3 +65,28 @@ def test_a_bert_takes_its_inputs_by_keyword(tmp_path):
 def test_mistakes_in_the_file_are_named(tmp_path, returned, message):
     with pytest.raises(tapein.InputError, match=message):
         tapein.model(source(tmp_path, returned))
+
+
+def test_a_module_in_bf16_is_held_in_it_and_outputs_that_are_no_tensors_are_dropped(tmp_path):
+    module = "type('Cached', (nn.Linear,), {'forward': lambda self, x: (x @ self.weight.T, object())})(8, 16, False)"
+    result = verified(
+        source(tmp_path, f"{module}.bfloat16(), torch.randn(4, 8).bfloat16()"),
+        "edge",
+        overrides={"pe.count": 1},
+    )
+    assert result.result.hbm_read_bytes == (4 + 16) * 8 * 2
+
+
+def test_the_parameters_of_the_function_are_options_of_model_and_of_sweep(tmp_path, tapein_command):
+    path = tmp_path / "net.py"
+    path.write_text(
+        "import torch\ndef net(batch=1, width=8):\n    return torch.nn.Linear(width, 16), torch.randn(batch, width)\n"
+    )
+    alone = json.loads(tapein_command("model", path, "--batch", 3, "-p", "width=32", "--json").out)
+    assert alone["flops"] == 2 * 3 * 32 * 16 and alone["parameters"]["width"] == 32
+    swept = json.loads(
+        tapein_command("sweep", f"{path}:net", "--batch", 3, "--vary", "width=8,32", "-j", 0, "--json").out
+    )
+    assert [row["flops"] for row in swept["rows"]] == [2 * 3 * 8 * 16, alone["flops"]]
+    assert "Did you mean 'width'" in tapein_command("model", path, "-p", "widht=1").err
+    assert "tapein model" in tapein_command("run", path).err

@@ -1,0 +1,134 @@
+"""Scatters: a copy of a tensor, with some of its elements replaced or combined with others."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tapein
+import tapein.language as tl
+from tapein import InputError, Tensor, as_dtype
+
+from ...elementwise import move
+from ...lookups import Index
+from ...streaming import Arithmetic, stream
+from ...strided import Strided, aligned, load_tile, locate, tile_index
+from ..graph import Value
+from .registry import Call, operator
+
+_REDUCTIONS = ("none", "add", "max", "min")
+
+
+@tapein.jit
+def scatter_kernel(
+    updates: Strided,
+    target: Strided,
+    indices: tuple[Index, ...],
+    REDUCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tile_index(tl.program_id(0), updates.shape, BLOCK)
+    pointers, live = locate(target, at)
+    for index in indices:
+        position = load_tile(index.positions, at).to(tl.int64)
+        pointers += tl.where(position < 0, position + index.size, position) * index.stride
+    write = tl.store if REDUCTION == "none" else getattr(tl, f"atomic_{REDUCTION}")
+    write(pointers, load_tile(updates, at), mask=live)
+
+
+def _scatter(
+    out: Tensor, strides: Sequence[int], indices: Sequence[Index], updates: Tensor, reduction: str
+) -> None:
+    """`strides` are those of `out` along the axes of `updates`, and zero where positions stand in."""
+    if not updates.size:
+        return
+    source, target, *positions = aligned(
+        updates, out.as_strided(updates.shape, tuple(strides)), *(x.positions for x in indices)
+    )
+    # A mask must cover every axis, and so must a sum.
+    whole = tuple(
+        max(sizes, key=lambda size: size or 0) for sizes in zip(source.shape, *(x.shape for x in positions))
+    )
+    source, target = source._replace(shape=whole), Strided(out, whole, target.strides)
+    arguments = tuple(index._replace(positions=view) for index, view in zip(indices, positions))
+    # To the estimate, what is scattered lies far apart.
+    rows = Strided(out, whole, tuple(stride or out.size + 4096 for stride in target.strides))
+    stream(
+        out.device,
+        [rows, source, *positions],
+        Arithmetic(3 * len(indices)),
+        lambda grid, block: scatter_kernel[grid](source, target, arguments, reduction, block),
+        temporaries=2,
+    )
+
+
+def _copy_of(call: Call, x: Tensor, reduction: str) -> Tensor:
+    if reduction not in _REDUCTIONS or (reduction != "none" and as_dtype(x.dtype).itemsize < 2):
+        call.refuse(f"for {x.dtype}, reduction", reduction)
+    move(out := call.empty(x.dtype, like=x if 0 not in x.strides else None), x)
+    return out
+
+
+def _checked(call: Call, indices: Value, sizes: Any) -> Tensor:
+    if indices.is_constant and indices.is_available and indices.size:
+        _wrapped(indices.array(), sizes)
+    return call.tensors.of(indices)
+
+
+def _wrapped(positions: np.ndarray, sizes: Any) -> np.ndarray:
+    if ((positions < -np.asarray(sizes)) | (positions >= sizes)).any():
+        raise InputError(f"some of its indices lie outside the sizes {sizes}.")
+    return positions % sizes
+
+
+def _as_view(out: Tensor, indices: Value) -> Tensor | None:
+    """Exporters spell an assignment to a slice as a table of every index in it."""
+    if not (indices.is_constant and indices.is_available and indices.size):
+        return None
+    rank = indices.shape[-1]
+    offsets = np.asarray(_wrapped(indices.array(), out.shape[:rank]) @ np.array(out.strides[:rank]))
+    first = int(offsets.flat[0])
+    steps = [
+        int(offsets.take(min(size - 1, 1), axis).flat[0]) - first for axis, size in enumerate(offsets.shape)
+    ]
+    regular = first + sum(step * at for step, at in zip(steps, np.indices(offsets.shape, sparse=True)))
+    if not np.array_equal(offsets, regular) or np.unique(offsets).size < offsets.size:
+        return None
+    return out.as_strided((*offsets.shape, *out.shape[rank:]), (*steps, *out.strides[rank:]), first)
+
+
+@operator("ScatterND")
+def scatter_nd(call: Call, x: Tensor, indices: Value, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    out, (*listed, rank) = _copy_of(call, x, reduction), indices.shape
+    if updates.shape != (*listed, *x.shape[rank:]) or not 0 < rank <= x.ndim:
+        raise InputError(f"indices of {indices.shape} and updates of {updates.shape} do not suit {x.shape}.")
+    if reduction == "none" and (view := _as_view(out, indices)) is not None:
+        move(view, updates)
+        return out
+    positions, inner = _checked(call, indices, x.shape[:rank]), out.strides[rank:]
+    if positions.is_placeholder:  # distinct ones stand in, which cannot race
+        cells = np.arange(math.prod(listed)).reshape(listed) % math.prod(x.shape[:rank])
+        x.device.assume(positions, np.stack(np.unravel_index(cells, x.shape[:rank]), -1))
+    each = [
+        Index(positions[(..., axis, *[None] * len(inner))], x.shape[axis], out.strides[axis])
+        for axis in range(rank)
+    ]
+    _scatter(out, (*[0] * len(listed), *inner), each, updates, reduction)
+    return out
+
+
+@operator("ScatterElements")
+def scatter_elements(
+    call: Call, x: Tensor, indices: Value, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    if indices.shape != updates.shape or updates.ndim != x.ndim or not -x.ndim <= axis < x.ndim:
+        raise InputError(f"indices of {indices.shape} and updates of {updates.shape} do not suit {x.shape}.")
+    out, positions = _copy_of(call, x, reduction), _checked(call, indices, x.shape[axis])
+    if positions.is_placeholder:
+        counting = np.indices(positions.shape, sparse=True)[axis] % x.shape[axis]
+        x.device.assume(positions, np.broadcast_to(counting, positions.shape))
+    strides = list(out.strides)
+    strides[axis] = 0
+    _scatter(out, strides, [Index(positions, x.shape[axis], out.strides[axis])], updates, reduction)
+    return out
