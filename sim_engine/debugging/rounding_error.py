@@ -6,7 +6,7 @@ The difference in the launch's outputs is that line's error, with whatever later
 
 import linecache
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class TensorError:
     tensor: str
     relative_error: float  # the norm of the difference over the norm of the float64 values
     max_abs_error: float
+    kernel: str = ""  # the last to write it
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +143,7 @@ class _WholeRun:
         self.errors: dict[Buffer, TensorError] = {}
         self._carried: dict[Cells, Array] = {}
         self._unsettled: list[tuple[Cells, str, Array]] = []  # the last launch's outputs, as it found them
+        self._kernel = ""
 
     def see(self, entry: Launch | HostWrite | Free, store: MemoryStore) -> None:
         self.settle(store)
@@ -154,6 +156,7 @@ class _WholeRun:
         }
         replay = WideReplay(entry, store, wide).run(batches_of(entry.kernel))
         self._forget(set(written_buffers(entry.kernel)))
+        self._kernel = entry.kernel.name
         for cells, name in _outputs(entry).items():
             self._carried[cells] = replay.contents(cells)
             self._unsettled.append((cells, name, widened(store, cells)))
@@ -161,7 +164,8 @@ class _WholeRun:
     def settle(self, store: MemoryStore) -> None:
         """Call once the real replay of the last launch is in `store`."""
         for cells, name, before in self._unsettled:
-            self.errors[cells[0]] = _compare(name, widened(store, cells), self._carried[cells], before)
+            error = _compare(name, widened(store, cells), self._carried[cells], before)
+            self.errors[cells[0]] = replace(error, kernel=self._kernel)
         self._unsettled = []
 
     def _forget(self, buffers: set[Buffer]) -> None:

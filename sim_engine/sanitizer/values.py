@@ -55,6 +55,15 @@ class ValueChecks(Watcher):
             text = f"in program {self.kernel.describe(program)}, {message}"
             self._found[key] = program, Finding(kind, "warning", op.site.file, op.site.line, text)
 
+    def warn_if(self, programs: Array, lanes: Array, kind: str, op: Op, message: str) -> None:
+        if lanes.any():
+            row = lanes.reshape(len(lanes), -1).any(axis=1).argmax()
+            self.warn(kind, op, int(programs[row]), message)
+
+    def warn_of_undefined(self, programs: Array, cause: Op, effect: str, lanes: Array) -> None:
+        how, repair = CAUSES[cause.name]
+        self.warn_if(programs, lanes, "undefined_lane", cause, f"{how}, and {effect}. {repair}.")
+
     def compare_stores(self, op: Op, program: int, elements: Array, values: Array) -> None:
         """Launches with races replay one program at a time, on one thread."""
         assert op.access is not None
@@ -77,7 +86,9 @@ class _ProgramsWatch:
 
     def __init__(self, checks: ValueChecks, group: Group, rows: slice) -> None:
         self.checks, self.group, self.rows, self.count = checks, group, rows, rows.stop - rows.start
-        self.lanes = LaneFlow(group.ops, rows, self._warn_of_undefined)
+        self.programs = group.programs[rows]
+        # The flows get no method of this object, since a cycle would keep every batch's lanes alive.
+        self.lanes = LaneFlow(group.ops, rows, partial(checks.warn_of_undefined, self.programs))
         self.unwritten = [
             (loads, LaneFlow(group.ops, rows, partial(_note_use, loads), wary=True))
             for loads in checks.unwritten
@@ -101,10 +112,6 @@ class _ProgramsWatch:
             flagged = flagged or (is_quiet and not np.isfinite(value).all())
             if (flagged or self.origins) and op.dtype.is_float:
                 self._trace_origins(index, op, operands, value, flagged)
-
-    def _warn_of_undefined(self, cause: Op, effect: str, lanes: Array) -> None:
-        how, repair = CAUSES[cause.name]
-        self._warn_if(lanes, "undefined_lane", cause, f"{how}, and {effect}. {repair}.")
 
     def _follow_unwritten(self, index: int, op: Op, operands: list[Array]) -> None:
         for loads, flow in self.unwritten:
@@ -137,7 +144,7 @@ class _ProgramsWatch:
         assert op.access is not None
         source = op.operands[-1].source
         if op.name == "store" and op.shape and (lost := find_collision(self.group, self.rows, op, values)):
-            self.checks.warn("colliding_lanes", op, self._program(lost[0]), lost[1])
+            self.checks.warn("colliding_lanes", op, int(self.programs[lost[0]]), lost[1])
         racing = op.name == "store" and self.checks.is_racing(op)
         if not (racing or source in self.origins):
             return
@@ -145,7 +152,7 @@ class _ProgramsWatch:
         active = unmasked_lanes(access, self.count)
         if racing:
             lanes = access.lanes(self.count)[0][active], np.broadcast_to(values, active.shape)[active]
-            self.checks.compare_stores(op, self._program(0), *lanes)
+            self.checks.compare_stores(op, int(self.programs[0]), *lanes)
         for origin, test, name in zip(
             self.origins.get(source, ()), (np.isnan, np.isinf), ("a NaN", "an infinity")
         ):
@@ -153,15 +160,7 @@ class _ProgramsWatch:
                 message = f"this {origin.name} first makes {name}, which {reaches_store(op)}."
                 if test is np.isnan and (infinity := self.infinities_behind.get(id(origin))):
                     message += f" It is given an infinity that the {infinity.name} at line {infinity.site.line} made."
-                self._warn_if(test(values) & active, "non_finite", origin, message)
-
-    def _warn_if(self, lanes: Array, kind: str, op: Op, message: str) -> None:
-        if lanes.any():
-            row = int(lanes.reshape(len(lanes), -1).any(axis=1).argmax())
-            self.checks.warn(kind, op, self._program(row), message)
-
-    def _program(self, row: int) -> int:
-        return int(self.group.programs[self.rows.start + row])
+                self.checks.warn_if(self.programs, test(values) & active, "non_finite", origin, message)
 
 
 def _note_use(loads: UnwrittenLoads, cause: Op, effect: str, lanes: Array) -> None:

@@ -152,7 +152,8 @@ def plain(value: Any) -> Any:
     for kind in (bool, int, float):
         if isinstance(value, kind):
             return kind(value)
-    raise KernelError(f"a number or a block is needed here, not {value!r}.")
+    advice = " Test an optional argument with 'is not None' first." if value is None else ""
+    raise KernelError(f"a number or a block is needed here, not {value!r}.{advice}")
 
 
 def scalar(number: bool | int | float, kind: dtype) -> Block:

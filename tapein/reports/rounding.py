@@ -16,8 +16,10 @@ class ErrorAnalysis(ErrorReport):
         if not self.tensors:
             return "error against float64: no kernel wrote a float"
         lines = ["error against float64"]
+        is_ambiguous = len({x.kernel for x in self.tensors}) > 1  # kernels often share names of parameters
         lines += [
-            f"  '{x.tensor}': {_size(x.relative_error)} relative, at most {_size(x.max_abs_error)}"
+            f"  '{x.tensor}'{f' of {x.kernel}' * is_ambiguous}: "
+            f"{_size(x.relative_error)} relative, at most {_size(x.max_abs_error)}"
             for x in self.tensors[:_MOST_TENSORS]
         ]
         lines += _more(len(self.tensors) - _MOST_TENSORS, "tensors")

@@ -1,5 +1,6 @@
 """The text that a run prints: the verdict first, then why, then the launches."""
 
+import re
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ NAMES = {
 """Parts, wait causes and bounds, in words."""
 _MOST_FINDINGS = 20
 _MOST_KERNELS = 30
+_TILE_SIZE = re.compile(r"(?i:block)|^B[A-Z]$")
 
 
 def format_verdict(result: "BenchResult") -> str:
@@ -139,7 +141,7 @@ def format_launches(launches: "list[LaunchResult]") -> str:
     rows = []
     for name, alike in by_name.items():
         statistics, longest = combine(x.statistics for x in alike), max(alike, key=lambda x: x.time_ns)
-        tiles = " ".join(f"{key}={x}" for key, x in longest.constants.items() if "BLOCK" in key.upper())
+        tiles = " ".join(f"{key}={x}" for key, x in longest.constants.items() if _TILE_SIZE.search(key))
         cells = [
             name,
             sum(x.repeat for x in alike),

@@ -58,7 +58,8 @@ def _locate(name: str, array: Any) -> _Array:
         dtype = as_dtype(array.dtype)
     except InputError:
         raise InputError(
-            f"argument '{name}' has the dtype {array.dtype}, which kernels cannot use. Convert it."
+            f"argument '{name}' has the dtype {array.dtype}, which kernels cannot use. "
+            "Convert it, or pass a view of it in another dtype."
         ) from None
     if not isinstance(array, np.ndarray):
         with sys.modules["torch"]._C.DisableTorchFunction():

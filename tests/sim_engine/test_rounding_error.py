@@ -74,6 +74,7 @@ def test_rounding_in_memory_and_across_launches():
         (line_of(adds_atomically, "atomic"), 3),
         (line_of(adds_one, "add"), 1),
     ]
+    assert report.tensors[0].kernel == "adds_one"
     assert report.tensors[0].max_abs_error == 5 and y.data[0] == 2048
 
 

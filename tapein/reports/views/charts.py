@@ -117,9 +117,10 @@ def roofline(results: Sequence["LaunchResult"], launches: Sequence[Launch], chip
             "showlegend": False,
         }
     )
+    is_tall = max(peaks.values()) > 1e4 * min(rates)  # too many decades to label 2 and 5 in each
     axes = {
         "xaxis": axis("FLOP per byte of HBM traffic", type="log", dtick="D2", minorloglabels="complete"),
-        "yaxis": axis("TFLOP/s", type="log", dtick="D2", minorloglabels="complete"),
+        "yaxis": axis("TFLOP/s", type="log", dtick=1 if is_tall else "D2", minorloglabels="complete"),
     }
     return {"data": data, "layout": {"height": 300, **axes}}
 
