@@ -43,7 +43,7 @@ class Table:
         self.keys, self.figures = list(keys), list(figures)
         self._rows: dict[tuple[str, ...], Row] = {}
         self._path: Path | None = None
-        self._marker: IO[str] | None = None
+        self._marker: IO[bytes] | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -68,20 +68,22 @@ class Table:
         recorded = _recorded(self._marker) if resumes else {}
         if resumes:
             changed = [name for name, digest in fingerprint.items() if recorded.get(name, digest) != digest]
-            if changed or not recorded:
+            text = read_text(target, "sweep's table", _LARGEST_BYTES)
+            if recorded and not changed:
+                self._read(target, text)
+            elif "\n" in text.strip():  # a header alone holds nothing to lose
                 what = changed[0] if changed else marker.name
                 raise InputError(f"{path} holds the rows of another sweep: {what} changed. {_RESTART}")
-            self._read(target)
+            else:
+                recorded = {}
         self._path = target
         self._rewrite()  # first, so that old rows never lie under a new fingerprint
         document = {"format_version": FORMAT_VERSION, "fingerprint": recorded | dict(fingerprint)}
         if document["fingerprint"] != recorded:
             self._marker.truncate(0)
-            self._marker.write(json.dumps(document, indent=1) + "\n")
-            self._marker.flush()
+            _append(self._marker, (json.dumps(document, indent=1) + "\n").encode())
 
-    def _read(self, path: Path) -> None:
-        text = read_text(path, "sweep's table", _LARGEST_BYTES)
+    def _read(self, path: Path, text: str) -> None:
         whole = text[: text.rfind("\n") + 1].lstrip()  # a kill may have cut the last row short
         delimiter = max(",;\t", key=whole.partition("\n")[0].count)
         try:
@@ -112,8 +114,8 @@ class Table:
             self.figures += added
             self._rewrite()
         elif self._path:
-            with self._path.open("ab") as file:
-                file.write(self._line(row))
+            with self._path.open("ab", buffering=0) as file:
+                _append(file, self._line(row))
         return row
 
     def sort(self, first: Iterable[Row]) -> None:
@@ -135,6 +137,20 @@ class Table:
             self._marker.close()
 
 
+def _append(file: IO[bytes], data: bytes) -> None:
+    """All of it or none, to a file without a buffer."""
+    size = file.seek(0, os.SEEK_END)
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            file.truncate(size)
+        raise InputError(
+            f"cannot write {file.name}: {error.strerror}. Make room, and the same command resumes."
+        ) from None
+
+
 def _is_settled(row: Row) -> bool:
     """Not if the host was at fault, which may have been mended, or a spreadsheet respelled its numbers."""
     if row["error"] is not None:
@@ -142,9 +158,9 @@ def _is_settled(row: Row) -> bool:
     return all(isinstance(row[key], int | float) for key in ("time_ns", "energy_j", "power_w", "area_mm2"))
 
 
-def _locked(marker: Path, path: StrPath) -> IO[str]:
+def _locked(marker: Path, path: StrPath) -> IO[bytes]:
     check_writable(marker)
-    file = marker.open("a+", encoding="utf-8")
+    file = marker.open("ab+", buffering=0)
     # Windows has no such locks, nor have some network file systems.
     with contextlib.suppress(ImportError, OSError):
         import fcntl
@@ -159,7 +175,7 @@ def _locked(marker: Path, path: StrPath) -> IO[str]:
     return file
 
 
-def _recorded(marker: IO[str]) -> dict[str, str]:
+def _recorded(marker: IO[bytes]) -> dict[str, str]:
     marker.seek(0)
     try:
         document = json.loads(marker.read(1 << 20))

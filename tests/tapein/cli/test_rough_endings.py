@@ -16,7 +16,7 @@ def test_a_closed_pipe_is_quiet():
     os.close(reader)
     done = subprocess.run([*TAPEIN, "chips", "h100"], stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert done.returncode != 0 and done.stderr == ""
+    assert done.returncode == 141 and done.stderr == ""
 
 
 def test_a_full_disk_under_standard_output_is_an_error():
@@ -68,3 +68,20 @@ def test_ctrl_c_ends_a_run_with_status_130(tmp_path):
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == 130 and "Traceback" not in errors
     assert [path.name for path in tmp_path.iterdir()] == ["slow.py"]
+
+
+def test_a_sweep_on_a_full_disk_keeps_whole_rows_and_resumes(tmp_path, tapein_command, monkeypatch):
+    import resource
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would leave it cut short
+    out, before = tmp_path / "out.csv", resource.getrlimit(resource.RLIMIT_FSIZE)
+    arguments = "sweep", "add", "--vary", "n=1:8", "-j", 0, "--out", out
+    for room, full_file in ((200, "out.csv.sweep"), (600, "out.csv")):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+        try:
+            outcome = tapein_command(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        assert outcome.status == 2 and f"{full_file}: File too large" in outcome.err
+        assert out.read_text().endswith("\n")
+    assert "from an earlier run" in tapein_command(*arguments).out and out.read_text().count("\n") == 1 + 8
