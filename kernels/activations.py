@@ -3,7 +3,19 @@
 import tapein
 import tapein.language as tl
 
-ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+from .streaming import Arithmetic
+
+ACTIVATION_OPS = {
+    None: Arithmetic(0),
+    "relu": Arithmetic(1),
+    "relu6": Arithmetic(2),
+    "gelu": Arithmetic(3, 1),
+    "gelu_tanh": Arithmetic(7, 2),
+    "silu": Arithmetic(4, 2),
+    "sigmoid": Arithmetic(4, 2),
+    "tanh": Arithmetic(12, 2),
+}
+ACTIVATIONS = tuple(filter(None, ACTIVATION_OPS))
 
 
 def check_activation(kind: str | None) -> None:

@@ -31,11 +31,12 @@ def cross_entropy_kernel(
 ) -> None:
     rows = row_index(tl.program_id(0), losses.shape, BLOCK)
     label = load_tile(labels, [*rows, 0]).to(tl.int64)
+    peak, mass = row_peak_and_mass(logits, partials, rows, classes, MATH, ACC, BLOCK, MERGE)
+    # Only now, since a load that waits for the label would hold up those of the row behind it.
     counts, valid = label != ignore_index, (label >= 0) & (label < classes)
     tl.device_assert(valid | ~counts, "a label is neither a class nor ignore_index")
     pointers, live = locate(logits, [*rows, label])
     chosen = tl.load(pointers, live & counts & valid, other=0)
-    peak, mass = row_peak_and_mass(logits, partials, rows, classes, MATH, ACC, BLOCK, MERGE)
     loss = tl.log(tl.maximum(mass, LEAST_MASS)) + (peak - widened(chosen, MATH))
     store_tile(losses, [*rows, 0], tl.where(counts, loss, 0.0).to(MATH))
 

@@ -4,39 +4,25 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
 
-from .activations import activate, check_activation
+from .activations import ACTIVATION_OPS, activate, check_activation
 from .steps import Precision, accumulated, resolve_step, widened
-from .strided import Strided, lanes, load_tile, locate, store_tile
-from .windows import (
-    Sizes,
-    WindowPlan,
-    load_padded,
-    load_taps,
-    output_index,
-    over_taps,
-    patch_index,
-    run_windows,
-    shifted,
-    windows_of,
-)
+from .strided import Strided, lanes, load_tile, store_tile
+from .window_kernels import Fold, load_taps, output_index, over_taps, patch_corner, slide, unstacked
+from .window_plans import WindowPlan, run_windows
+from .windows import Sizes, windows_of
 
 
 @tapein.jit
-def unstacked(x: tl.tensor) -> list[tl.tensor]:
-    """The slices of a block along its last axis. They are views, and cost nothing."""
-    if x.shape[-1] == 1:
-        return [x]
-    even, odd = tl.split(tl.reshape(x, (*x.shape[:-1], x.shape[-1] // 2, 2)))
-    return [part for pair in zip(unstacked(even), unstacked(odd)) for part in pair]
-
-
-@tapein.jit
-def finished(
-    total: tl.tensor, bias: Strided | None, channel: tl.tensor, ACTIVATION: tl.constexpr, MATH: tl.constexpr
-) -> tl.tensor:
-    if bias is not None:
-        total += widened(load_tile(bias, [channel]), MATH)
-    return activate(total, ACTIVATION).to(MATH)
+def filters_of(
+    weight: Strided, channel: tl.tensor, WINDOWS: tl.constexpr, MATH: tl.constexpr
+) -> list[list[tl.tensor]]:
+    """For each row of the window, a block of channels for each tap."""
+    taps = [lanes(next_power_of_2(window.size), axis, 4) for axis, window in zip((2, 3), WINDOWS)]
+    rows = unstacked(tl.trans(load_tile(weight, [channel, *taps])))
+    return [
+        [widened(tap, MATH) for tap in unstacked(tl.trans(row))[: WINDOWS[1].size]]
+        for row in rows[: WINDOWS[0].size]
+    ]
 
 
 @tapein.jit
@@ -52,27 +38,16 @@ def depthwise_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     TILES: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> None:
-    """Each row of the filter is applied before the shift down, so a k x k filter takes 2k shifts, not k^2."""
-    down, across = WINDOWS
-    PITCH: tl.constexpr = next_power_of_2(across.size)
-    for tile in tl.range(TILES, num_stages=2):
-        patch_at, at, own = patch_index(tl.program_id(0) * TILES + tile, out.shape, WINDOWS, BLOCK, STEP)
-        taps = [at[1], lanes(next_power_of_2(down.size), 2, 4), lanes(PITCH, 3, 4)]
-        filters = widened(load_tile(weight, taps), MATH)
-        weights = unstacked(tl.reshape(filters, (1, BLOCK[1], 1, filters.shape[2] * PITCH)))
-        patch = widened(load_padded(x, patch_at, 0), MATH)
-        columns = [shifted(patch, 3, tap, across, STEP) for tap in tl.static_range(across.size)]
-        total = None
-        for row in tl.static_range(down.size):
-            line = columns[0] * weights[row * PITCH]
-            for column in tl.static_range(1, across.size):
-                line = tl.fma(columns[column], weights[row * PITCH + column], line)
-            line = shifted(line, 2, row, down, STEP)
-            total = accumulated(line if total is None else total + line, ACC)
-        value = finished(total, bias, at[1], ACTIVATION, MATH)
-        pointers, live = locate(out, at)
-        tl.store(pointers, value, live & own)
+    def finish(total: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+        return activate(total, ACTIVATION)
+
+    for tile in tl.range(TILES, num_stages=None if UNROLLED else 2):
+        corner = patch_corner(tl.program_id(0) * TILES + tile, out, BLOCK, STEP)
+        start = None if bias is None else widened(load_tile(bias, [corner[1]]), MATH)
+        fold = Fold(tl.add, 0, filters_of(weight, corner[1], WINDOWS, MATH), start)
+        slide(out, x, corner, fold, finish, WINDOWS, MATH, ACC, BLOCK, STEP, UNROLLED)
 
 
 @tapein.jit
@@ -86,14 +61,18 @@ def depthwise_taps_kernel(
     MATH: tl.constexpr,
     ACC: tl.constexpr,
     BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    at = output_index(out.shape, BLOCK)
-    total = widened(tl.zeros((*BLOCK[:4], 1, 1), tl.float32), MATH)
-    for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
-        seen, taps = load_taps(x, at, part, WINDOWS, BLOCK, 0)
-        products = widened(seen, MATH) * widened(load_tile(weight, [at[1], *taps]), MATH)
-        total = accumulated(total + over_taps(tl.sum, products), ACC)
-    store_tile(out, at, finished(total, bias, at[1], ACTIVATION, MATH))
+    for tile in range(TILES):
+        at = output_index(tl.program_id(0) * TILES + tile, out.shape, BLOCK)
+        total = widened(tl.zeros((*BLOCK[:4], 1, 1), tl.float32), MATH)
+        for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
+            seen, taps = load_taps(x, at, part, WINDOWS, BLOCK, 0)
+            products = widened(seen, MATH) * widened(load_tile(weight, [at[1], *taps]), MATH)
+            total = accumulated(total + over_taps(tl.sum, products), ACC)
+        if bias is not None:
+            total += widened(load_tile(bias, [at[1]]), MATH)
+        store_tile(out, at, activate(total, ACTIVATION).to(MATH))
 
 
 def depthwise_conv2d(
@@ -133,9 +112,11 @@ def depthwise_conv2d(
 
     def launch(plan: WindowPlan) -> None:
         if plan.variant == "halo":
-            depthwise_kernel[(plan.programs,)](*tensors, *constants, plan.block, plan.step, plan.tiles)
+            depthwise_kernel[(plan.programs,)](
+                *tensors, *constants, plan.block, plan.step, plan.tiles, plan.unrolled
+            )
         else:
-            depthwise_taps_kernel[(plan.programs,)](*tensors, *constants, plan.block)
+            depthwise_taps_kernel[(plan.programs,)](*tensors, *constants, plan.block, plan.tiles)
 
-    run_windows(step, target, source, windows, weighted=True, launch=launch)
+    run_windows(step, target, source, windows, True, ACTIVATION_OPS[activation], launch)
     return out

@@ -7,21 +7,10 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
-from .activations import activate, check_activation
+from .activations import ACTIVATION_OPS, activate, check_activation
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
 from .strided import Strided, aligned, broadcast_shape, load_tile, store_tile, tile_index
-
-ACTIVATION_OPS = {
-    None: Arithmetic(0),
-    "relu": Arithmetic(1),
-    "relu6": Arithmetic(2),
-    "gelu": Arithmetic(3, 1),
-    "gelu_tanh": Arithmetic(7, 2),
-    "silu": Arithmetic(4, 2),
-    "sigmoid": Arithmetic(4, 2),
-    "tanh": Arithmetic(12, 2),
-}
 
 
 @tapein.jit

@@ -8,8 +8,7 @@ import tapein
 import tapein.language as tl
 from tapein import Tensor, as_dtype
 
-from .activations import activate
-from .elementwise import ACTIVATION_OPS
+from .activations import ACTIVATION_OPS, activate
 from .steps import widened
 from .streaming import Arithmetic, stream
 from .strided import Strided, aligned, load_tile, store_tile, tile_index

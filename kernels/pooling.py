@@ -1,7 +1,6 @@
 """Max and average pooling."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import tapein
@@ -9,19 +8,11 @@ import tapein.language as tl
 from tapein import InputError, Tensor, cdiv
 
 from .steps import Precision, accumulated, resolve_step, widened
-from .strided import Strided, locate, store_tile
-from .windows import (
-    Sizes,
-    WindowPlan,
-    load_padded,
-    load_taps,
-    output_index,
-    over_taps,
-    patch_index,
-    run_windows,
-    shifted,
-    windows_of,
-)
+from .streaming import Arithmetic
+from .strided import Strided, store_tile
+from .window_kernels import Fold, load_taps, output_index, over_taps, patch_corner, slide
+from .window_plans import WindowPlan, run_windows
+from .windows import Sizes, windows_of
 
 _MODES = {"max": "max", "avg": "avg", "average": "avg", "mean": "avg"}
 
@@ -40,10 +31,10 @@ def taps_counted(output: tl.tensor, WINDOW: tl.constexpr, PADDING_COUNTS: tl.con
 
 @tapein.jit
 def averaged(
-    total: tl.tensor, at: list[tl.tensor], WINDOWS: tl.constexpr, PADDING_COUNTS: tl.constexpr
+    total: tl.tensor, row: tl.tensor, column: tl.tensor, WINDOWS: tl.constexpr, PADDING_COUNTS: tl.constexpr
 ) -> tl.tensor:
     return total / (
-        taps_counted(at[2], WINDOWS[0], PADDING_COUNTS) * taps_counted(at[3], WINDOWS[1], PADDING_COUNTS)
+        taps_counted(row, WINDOWS[0], PADDING_COUNTS) * taps_counted(column, WINDOWS[1], PADDING_COUNTS)
     )
 
 
@@ -60,17 +51,17 @@ def pool_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     TILES: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> None:
-    """Pools across, then down."""
-    for tile in tl.range(TILES, num_stages=2):
-        patch_at, at, own = patch_index(tl.program_id(0) * TILES + tile, out.shape, WINDOWS, BLOCK, STEP)
-        value = widened(load_padded(x, patch_at, FILL), MATH)
-        for axis, window in ((3, WINDOWS[1]), (2, WINDOWS[0])):
-            taps = (shifted(value, axis, tap, window, STEP) for tap in tl.static_range(window.size))
-            value = reduce(tl.maximum, taps) if MODE == "max" else accumulated(reduce(tl.add, taps), ACC)
-        value = value if MODE == "max" else averaged(value, at, WINDOWS, PADDING_COUNTS)
-        pointers, live = locate(out, at)
-        tl.store(pointers, value.to(MATH), live & own)
+    def finish(total: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+        return total if MODE == "max" else averaged(total, row, column, WINDOWS, PADDING_COUNTS)
+
+    fold = Fold(tl.maximum if MODE == "max" else tl.add, FILL)
+    for tile in tl.range(TILES, num_stages=None if UNROLLED else 2):
+        corner = patch_corner(tl.program_id(0) * TILES + tile, out, BLOCK, STEP)
+        slide(
+            out, x, corner, fold, finish, WINDOWS, MATH, None if MODE == "max" else ACC, BLOCK, STEP, UNROLLED
+        )
 
 
 @tapein.jit
@@ -84,19 +75,23 @@ def pool_taps_kernel(
     MATH: tl.constexpr,
     ACC: tl.constexpr,
     BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    at = output_index(out.shape, BLOCK)
-    value: Any = None
-    for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
-        seen = widened(load_taps(x, at, part, WINDOWS, BLOCK, FILL)[0], MATH)
-        if MODE == "max":
-            value = over_taps(tl.max, seen) if value is None else tl.maximum(value, over_taps(tl.max, seen))
-        else:
-            value = accumulated(
-                over_taps(tl.sum, seen) if value is None else value + over_taps(tl.sum, seen), ACC
-            )
-    value = value if MODE == "max" else averaged(value, at, WINDOWS, PADDING_COUNTS)
-    store_tile(out, at, value.to(MATH))
+    for tile in range(TILES):
+        at = output_index(tl.program_id(0) * TILES + tile, out.shape, BLOCK)
+        value: Any = None
+        for part in range(cdiv(WINDOWS[0].size, BLOCK[4]) * cdiv(WINDOWS[1].size, BLOCK[5])):
+            seen = widened(load_taps(x, at, part, WINDOWS, BLOCK, FILL)[0], MATH)
+            if MODE == "max":
+                value = (
+                    over_taps(tl.max, seen) if value is None else tl.maximum(value, over_taps(tl.max, seen))
+                )
+            else:
+                value = accumulated(
+                    over_taps(tl.sum, seen) if value is None else value + over_taps(tl.sum, seen), ACC
+                )
+        value = value if MODE == "max" else averaged(value, at[2], at[3], WINDOWS, PADDING_COUNTS)
+        store_tile(out, at, value.to(MATH))
 
 
 def _lowest(dtype_name: str) -> float:
@@ -138,9 +133,11 @@ def pool2d(
 
     def launch(plan: WindowPlan) -> None:
         if plan.variant == "halo":
-            pool_kernel[(plan.programs,)](target, source, *constants, plan.block, plan.step, plan.tiles)
+            pool_kernel[(plan.programs,)](
+                target, source, *constants, plan.block, plan.step, plan.tiles, plan.unrolled
+            )
         else:
-            pool_taps_kernel[(plan.programs,)](target, source, *constants, plan.block)
+            pool_taps_kernel[(plan.programs,)](target, source, *constants, plan.block, plan.tiles)
 
-    run_windows(step, target, source, windows, weighted=False, launch=launch)
+    run_windows(step, target, source, windows, False, Arithmetic(not is_max), launch)
     return out

@@ -18,6 +18,7 @@ from tapein.estimates import Costs, available_chip
 from .steps import Step
 from .streaming import (
     MOST_LANES,
+    MOST_PLANS,
     REMEMBERED_CHOICES,
     RULES,
     Arithmetic,
@@ -29,12 +30,11 @@ from .streaming import (
     tile_transfer,
 )
 from .strided import Strided, lanes, store_tile, tile_index
-from .tiling import working_bytes
+from .tiling import powers_of_2, working_bytes
 
 VARIANTS = ("one_pass", "streamed", "split")
 _MOST_CHUNKS = 32  # of a row that is held whole
 _TRIPS = (1, 4, 16)  # tiles of rows for which one program may keep its weights
-_MOST_PLANS = 16
 _STATISTICS_BYTES = 32  # room for each row's running values
 # Ops on those for each chunk, with the steps across lanes that end a reduction.
 _HELD_STATISTICS, _RUNNING_STATISTICS = Arithmetic(8, 1), Arithmetic(18, 2)
@@ -151,9 +151,12 @@ class RowJob(NamedTuple):
         plan = RowPlan("split" if split else "streamed", (tiles, cdiv(chunks, trips)), block, trips)
         moved = (*self.inputs, *self.outputs, *self.weights, *(self.inputs if self.outputs else ()))
         transfers = [tile_transfer(chip, x, block, trips) for x in moved]
-        staged = chip.pe.stages * sum(x.itemsize for x in (*self.inputs, *self.weights))
-        held = math.prod(block[:-1]) * (block[-1] * (12 + staged) + _STATISTICS_BYTES)
-        cycles = trips * self._cycles(block, 1.5 if self.outputs else 1, _RUNNING_STATISTICS)
+        staged = min(trips, chip.pe.stages) * sum(x.itemsize for x in (*self.inputs, *self.weights))
+        held = math.prod(block[:-1]) * (
+            block[-1] * ((12 if self.outputs else 4) + staged) + _STATISTICS_BYTES
+        )
+        # A PE's programs tend to move in step, so its vector unit idles while their first chunks arrive.
+        cycles = (trips + 0.5) * self._cycles(block, 1.5 if self.outputs else 1, _RUNNING_STATISTICS)
         return plan, Work(math.prod(plan.grid), transfers, cycles, held, trips)
 
     def _cycles(self, block: Block, passes: float, statistics: Arithmetic) -> float:
@@ -179,7 +182,7 @@ class RowJob(NamedTuple):
             if trips <= max(spare, 1)
         ]
         blocks = ranked_blocks(self.chip, ranges, lambda block: self.one_pass(block[:-1], block[-1])[1])
-        return [self.one_pass(block[:-1], block[-1])[0] for block in blocks[:_MOST_PLANS]]
+        return [self.one_pass(block[:-1], block[-1])[0] for block in blocks[:MOST_PLANS]]
 
     def context(self) -> dict[str, float]:
         """What the rule table decides by."""
@@ -200,7 +203,8 @@ def _plans(job: RowJob, variant: str) -> list[RowPlan]:
     # For an operator with one result to a row, the loop is already a single pass.
     plans = job.one_pass_plans() if variant == "one_pass" and job.outputs else []
     # Room is only estimated, so a loop stands by in case no plan that holds whole rows fits.
-    split, ranges = variant == "split", [((1,) * len(job.shape), job.shape)]
+    split, (*leading, cols) = variant == "split", job.shape
+    ranges = [((*(1,) * len(leading), width), (*leading, width)) for width in powers_of_2(cols, MOST_LANES)]
     blocks = ranked_blocks(job.chip, ranges, lambda block: job.looped(block, split)[1])
     return plans + [job.looped(block, split)[0] for block in blocks]
 

@@ -20,7 +20,7 @@ from .rows import (
 )
 from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
 from .streaming import Arithmetic
-from .strided import Strided, aligned, load_tile, store_tile
+from .strided import Strided, aligned, load_tile, locate, store_tile
 
 # A row's peak is at least this and its mass at least the next, so that a row of -inf gives zeros, not NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -45,7 +45,12 @@ def softmax_kernel(
 
 @tapein.jit
 def load_scores(x: Strided, at: list[tl.tensor], width: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
-    return padded(widened(load_tile(x, at), MATH), width, HIDDEN)
+    """With -inf past the row's end, `width` columns on. The load gives that free, if the dtypes can hold it."""
+    pointers, live = locate(x, at)
+    held = pointers.dtype.element_ty
+    if held.is_floating() and not held.is_fp8() and tapein.as_dtype(MATH).itemsize > 1:
+        return widened(tl.load(pointers, live, other=HIDDEN), MATH)
+    return padded(widened(tl.load(pointers, live, other=0), MATH), width, HIDDEN)
 
 
 @tapein.jit

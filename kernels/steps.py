@@ -87,8 +87,8 @@ def widened(x: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 
 @tapein.jit
 def accumulated(x: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
-    """A running sum, as a register of dtype ACC would hold it."""
-    return x.to(ACC).to(x.dtype)
+    """A running sum, as a register of dtype ACC would hold it. None leaves it as it is."""
+    return x if ACC is None else x.to(ACC).to(x.dtype)
 
 
 @tapein.jit

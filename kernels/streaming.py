@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tapein
 from tapein import Chip, cdiv, next_power_of_2
@@ -18,11 +18,16 @@ from .strided import Strided
 from .tiling import working_bytes
 
 Block = tuple[int, ...]
+Choice = TypeVar("Choice")
 RULES = Path(__file__).parent / "rules" / "streaming.rules.json"
 MOST_LANES = 1 << 18  # of one block; larger ones save nothing, and fill the host's memory in replay
+MOST_PLANS = 16  # of one variant, before those of the variant that stands by
 REMEMBERED_CHOICES = 512
 _TRACING_PROGRAMS = 200  # the host traces a kernel in the time that it simulates this many programs
+_PRICE_OF_TRAFFIC = 0.2  # of its time, even where that is hidden: it costs energy, and a queue at the start
+_VECTOR_OPS_PER_TRANSFER = 8  # that take the host as long
 _PRICE_OF_TWICE_THE_OPS = 0.008  # share of simulated time worth giving up to halve the host's
+_PRICE_OF_AN_OP, _MOST_PRICE_OF_OPS = 1e-8, 0.1  # millions of unrolled ops take the host seconds
 
 
 class Layout(NamedTuple):
@@ -40,8 +45,9 @@ class Layout(NamedTuple):
 class Transfer(NamedTuple):
     nbytes: float  # with the gaps inside runs
     runs: float
-    shared: bool = False  # other programs read the same bytes, so a cache would serve them
-    count: float = 1
+    shared: bool  # other programs read the same bytes, so a cache would serve them
+    count: float
+    hbm_ns: float
 
 
 class Arithmetic(NamedTuple):
@@ -64,6 +70,8 @@ class Work(NamedTuple):
     vector_cycles: float
     held_bytes: float
     trips: int = 1  # rounds of load, compute and store, one after another
+    traced_ops: float = 0  # where they outnumber the transfers so far that the host's time goes by them
+    extra_op_kinds: int = 0  # whose code is fetched, beyond those of every other way to do the work
 
 
 def tile_count(shape: Sequence[int], block: Sequence[int]) -> int:
@@ -76,29 +84,42 @@ def tile_lanes(x: Layout, block: Block) -> int:
 
 def tile_transfer(chip: Chip, x: Layout, block: Sequence[float], count: float = 1) -> Transfer:
     """The mean tile of `x`. Runs join where less than a memory request lies between them."""
-    item, length, runs = x.itemsize, 1.0, 1.0
+    hbm, item = chip.hbm, x.itemsize
+    runs, length, full_length, last_length, last_share = 1.0, 1.0, 1.0, 1.0, 1.0
     axes = [(abs(stride), size, side) for stride, size, side in zip(x.strides, x.shape, block) if size]
     for stride, size, side in sorted(axes):
-        side = size / math.ceil(size / side)
-        if (stride - length) * item < chip.hbm.request_bytes:
-            length += stride * (side - 1)
-        else:
-            runs *= side
-    return Transfer(length * runs * item, runs, None in x.shape, count)
+        tiles = math.ceil(size / side)
+        if (stride - length) * item >= hbm.request_bytes:
+            runs *= size / tiles
+        elif size > 1:
+            # The last tile's runs may be short, and then cost more than their bytes.
+            full_length, last_length = (length + stride * (n - 1) for n in (side, size - side * (tiles - 1)))
+            length, last_share = length + stride * (size / tiles - 1), 1 / tiles
+    run_ns = last_share * _run_ns(chip, last_length * item) + (1 - last_share) * _run_ns(
+        chip, full_length * item
+    )
+    return Transfer(length * runs * item, runs, None in x.shape, count, runs * run_ns)
+
+
+def _run_ns(chip: Chip, nbytes: float) -> float:
+    """The whole HBM's time for a run: that of its requests, or of opening a row."""
+    hbm = chip.hbm
+    opening_bytes = max(hbm.activate_ns, hbm.row_cycle_ns / hbm.banks / 2) * hbm.bandwidth_gb_s / hbm.channels
+    return (
+        max(math.ceil(nbytes / hbm.request_bytes) * hbm.request_bytes, opening_bytes)
+        / hbm.sustained_bytes_per_ns
+    )
 
 
 def _busy_ns(chip: Chip, work: Work) -> tuple[float, float, float]:
     """What one program asks of the memory, of its PE's DMA engine and of its vector unit."""
-    hbm, dma, memory_ns, dma_cycles = chip.hbm, chip.dma, 0.0, 0.0
+    dma, memory_ns, dma_cycles = chip.dma, 0.0, 0.0
     pace = min(dma.bytes_per_cycle, chip.noc.link_bytes_per_cycle)
-    for nbytes, runs, shared, count in work.transfers:
+    for nbytes, runs, shared, count, hbm_ns in work.transfers:
         dma_cycles += count * (dma.setup_cycles + max(nbytes / pace, runs * dma.cycles_per_run))
-        if shared and chip.cache.size_mib:
-            memory_ns += count * nbytes / chip.cache.bandwidth_gb_s
-        else:
-            requested = runs * math.ceil(nbytes / runs / hbm.request_bytes) * hbm.request_bytes
-            opening_ns = runs * hbm.activate_ns / hbm.channels
-            memory_ns += count * max(requested / hbm.sustained_bytes_per_ns, opening_ns)
+        memory_ns += count * (
+            nbytes / chip.cache.bandwidth_gb_s if shared and chip.cache.size_mib else hbm_ns
+        )
     return memory_ns, dma_cycles / chip.clock_ghz, work.vector_cycles / chip.clock_ghz
 
 
@@ -108,20 +129,23 @@ def estimate_ns(chip: Chip, work: Work) -> float:
     hops = 2 if chip.noc.topology == "crossbar" else sum(chip.mesh_shape) / 2
     answer_ns = 2 * chip.cache.latency_ns if chip.cache.size_mib else chip.hbm.latency_ns
     round_ns = chip.hbm.latency_ns + answer_ns + 4 * hops * chip.noc.hop_cycles / chip.clock_ghz
-    # After the first trip, loads are prefetched, and a program waits for little more than its stores.
-    alone_ns = round_ns * (1 + 0.4 * (work.trips - 1)) + max(memory_ns, dma_ns) + vector_ns
+    # After the first trip, loads are prefetched, and a program waits for little more than its stores,
+    # which the DMA engine moves beside them.
+    alone_ns = (
+        round_ns * (1 + 0.4 * (work.trips - 1))
+        + max(memory_ns, dma_ns * (1 + 1 / work.trips) / 2)
+        + vector_ns
+    )
     turn_ns = alone_ns + (chip.pe.dispatch_cycles + chip.pe.retire_cycles) / chip.clock_ghz
     resident = max(1, min(chip.pe.max_programs, int(working_bytes(chip) / work.held_bytes)))
     per_pe = cdiv(work.programs, chip.pe.count)
-    limits = (
-        work.programs * memory_ns,
-        per_pe * dma_ns / 2,
-        per_pe * vector_ns,
-        per_pe * turn_ns / resident,
-    )
-    ramp_ns = alone_ns / work.trips if per_pe <= resident else (alone_ns + alone_ns / work.trips) / 2
+    first_trip_ns = round_ns + (alone_ns - round_ns) / work.trips
+    ramp_ns = first_trip_ns if per_pe <= resident else (alone_ns + first_trip_ns) / 2
+    # A wave that is not full still lasts as long as its programs' loops.
+    paced_ns = max(per_pe / resident * turn_ns, cdiv(per_pe, resident) * (alone_ns - first_trip_ns))
+    limits = work.programs * memory_ns, per_pe * dma_ns / 2, per_pe * vector_ns, paced_ns
     # Limits that lie close together get in each other's way, hence a norm and not a maximum.
-    return sum(limit**4 for limit in limits) ** 0.25 + ramp_ns
+    return sum(limit**4 for limit in limits) ** 0.25 + ramp_ns + work.extra_op_kinds * chip.pe.code_fetch_ns
 
 
 def _effort_ns(chip: Chip, work: Work) -> float:
@@ -129,9 +153,10 @@ def _effort_ns(chip: Chip, work: Work) -> float:
     return work.programs * (memory_ns + (dma_ns + vector_ns) / chip.pe.count)
 
 
-def _grown(
+def grown_blocks(
     chip: Chip, block: Block, most: Block, work_of: Callable[[Block], Work]
 ) -> Iterator[tuple[Block, Work]]:
+    """`block`, and what comes of doubling the side that saves most, while that fits and is below `most`."""
     work = work_of(block)
     while True:
         yield block, work
@@ -143,22 +168,34 @@ def _grown(
         fitting = [(x, found) for x in options if (found := work_of(x)).held_bytes <= working_bytes(chip)]
         if not fitting:
             return
-        block, work = min(fitting, key=lambda option: _effort_ns(chip, option[1]))
+        # Work that is saved by leaving PEs idle comes last.
+        enough = min(work.programs, chip.pe.count)
+        block, work = min(fitting, key=lambda x: (x[1].programs < enough, _effort_ns(chip, x[1])))
+
+
+def ranked(
+    chip: Chip, options: Iterable[tuple[Choice, Work]], price: float = _PRICE_OF_TWICE_THE_OPS
+) -> list[Choice]:
+    """Best first."""
+
+    def score(option: tuple[Choice, Work]) -> tuple[float, float]:
+        work = option[1]
+        each = sum(transfer.count for transfer in work.transfers) + work.traced_ops / _VECTOR_OPS_PER_TRANSFER
+        ops = (work.programs + _TRACING_PROGRAMS) * each
+        overflow = max(work.held_bytes - working_bytes(chip), 0)
+        traffic_ns = work.programs * _busy_ns(chip, work)[0]
+        time_ns = estimate_ns(chip, work) + _PRICE_OF_TRAFFIC * traffic_ns
+        unrolling = min(work.programs * work.traced_ops * _PRICE_OF_AN_OP, _MOST_PRICE_OF_OPS)
+        return overflow, time_ns * (1 + price * math.log2(1 + ops) + unrolling)
+
+    return [choice for choice, _ in sorted(options, key=score)]
 
 
 def ranked_blocks(
     chip: Chip, ranges: Iterable[tuple[Block, Block]], work_of: Callable[[Block], Work]
 ) -> list[Block]:
     """Block shapes, best first. Each of `ranges` is a least block, and sizes that it need not grow past."""
-
-    def score(option: tuple[Block, Work]) -> tuple[float, float]:
-        work = option[1]
-        ops = (work.programs + _TRACING_PROGRAMS) * sum(transfer.count for transfer in work.transfers)
-        overflow = max(work.held_bytes - working_bytes(chip), 0)
-        return overflow, estimate_ns(chip, work) * (1 + _PRICE_OF_TWICE_THE_OPS * math.log2(1 + ops))
-
-    options = [option for least, most in ranges for option in _grown(chip, least, most, work_of)]
-    return [block for block, _ in sorted(options, key=score)]
+    return ranked(chip, (x for least, most in ranges for x in grown_blocks(chip, least, most, work_of)))
 
 
 @functools.lru_cache(maxsize=REMEMBERED_CHOICES)

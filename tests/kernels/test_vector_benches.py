@@ -100,7 +100,7 @@ FAULTS = [
     ("gelu", {"n": 300}, "activations.activate", "0.7071067811865476", "0.7978845608"),
     ("gelu", {"n": 300, "approximate": "tanh"}, "activations.activate", "-1.5957691216057308", "-1.4"),
     ("silu_mul", {"n": 300}, "elementwise.gated_kernel", "ACTIVATION) * widened", "'gelu') * widened"),
-    ("softmax", ROWS, "softmax.softmax_kernel", "load_scores(x, at, COLS - start,", "load_scores(x, at, COLS - start - 9,"),
+    ("softmax", ROWS, "softmax.softmax_kernel", "other=HIDDEN", "other=0"),
     ("softmax", STREAMED, "softmax.wide_softmax_kernel", "- peak) * scale", "- peak - 0.1) * scale"),
     ("softmax", WIDE, "softmax.wide_softmax_kernel", "weight *= load_tile", "weight += load_tile"),
     ("cross_entropy", ROWS | {"rows": 9}, "cross_entropy.cross_entropy_kernel", "tl.where(counts, loss, 0.0)", "loss"),
@@ -110,9 +110,9 @@ FAULTS = [
     ("rmsnorm", ROWS | {"weight_offset": 1}, "norms.norm_kernel", "weight + WEIGHT_OFFSET", "weight"),
     ("rope", TOKENS, "rope.rope_kernel", "imaginary * -s", "imaginary * s"),
     ("embedding", {"tokens": 9, "vocab": 20, "dim": 7}, "embedding.embedding_kernel", "+ row *", "+ row // 2 *"),
-    ("depthwise_conv2d", IMAGES, "depthwise.depthwise_kernel", "row * PITCH + column", "column * PITCH + row"),
+    ("depthwise_conv2d", IMAGES, "depthwise.depthwise_kernel", "unstacked(tl.trans(row))", "unstacked(tl.trans(row))[::-1]"),
     ("depthwise_conv2d", TAPS, "depthwise.depthwise_taps_kernel", "total + over_taps", "over_taps"),
-    ("pool2d", IMAGES, "pooling.pool_kernel", "patch_at, FILL", "patch_at, 1"),
+    ("pool2d", IMAGES, "pooling.pool_kernel", "tl.add, FILL)", "tl.add, 1)"),
     ("pool2d", TAPS | {"mode": "avg"}, "pooling.pool_taps_kernel", "return WINDOW.size", "return WINDOW.size + 1"),
     ("repeat_channels", IMAGES, "elementwise.copy_kernel", "load_tile(x, at))", "load_tile(x, at[::-1]))"),
 ]
@@ -167,12 +167,40 @@ def test_overlapping_windows_read_an_image_about_once(bench):
     assert result.hbm_read_bytes < 1.3 * 2 * 64 * 56 * 56 * 2
 
 
+@pytest.mark.parametrize(
+    ("bench", "chip", "parameters"),
+    [
+        ("depthwise_conv2d", "npu16", {"batch": 64, "channels": 192, "height": 28, "width": 28}),
+        ("depthwise_conv2d", "edge", {"batch": 32, "channels": 32, "stride": 2}),
+        ("pool2d", "edge", {"batch": 8}),
+        ("pool2d", "a100", {"batch": 32}),
+    ],
+)
+def test_large_windows_reach_three_quarters_of_the_roofline(bench, chip, parameters):
+    assert tapein.run(bench, chip, sanitize=False, **parameters).statistics.roofline_share >= 0.75
+
+
+@pytest.mark.parametrize("variant", ["halo", "taps"])
 @pytest.mark.parametrize("bench", ["depthwise_conv2d", "pool2d"])
-def test_programs_that_are_slow_to_retire_take_several_patches(bench):
-    chip = {"pe.count": 1, "pe.tcm_kib": 16, "pe.retire_cycles": 100_000}
-    result = tapein.run(bench, verify_data=True, overrides=chip, batch=3, channels=7, height=20, width=23)
-    assert result.verified and not result.findings
-    assert result.launches[0].to_dict()["constants"]["TILES"] > 1
+def test_programs_that_are_slow_to_retire_run_in_fewer_waves(bench, variant):
+    def run(retire_cycles):
+        chip = {"pe.count": 1, "pe.tcm_kib": 16, "pe.retire_cycles": retire_cycles}
+        sizes = {"batch": 3, "channels": 7, "height": 20, "width": 23}
+        return tapein.run(
+            bench, verify_data=True, overrides=chip, rules=forced("window_variant", variant), **sizes
+        )
+
+    quick, slow = run(0), run(100_000)
+    assert slow.verified and not slow.findings
+    assert slow.launches[0].waves < quick.launches[0].waves
+
+
+@pytest.mark.parametrize(
+    ("bench", "chip", "cols"), [("rmsnorm", "npu16", 300_000), ("cross_entropy", "wormhole", 128_256)]
+)
+def test_a_few_very_wide_rows_keep_the_memory_busy(bench, chip, cols):
+    result = tapein.run(bench, chip, sanitize=False, rows=64, cols=cols, dtype="bf16")
+    assert result.statistics.utilization["hbm"] > 0.75
 
 
 def test_offsets_past_two_to_the_31_do_not_wrap():

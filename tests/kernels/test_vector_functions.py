@@ -8,6 +8,7 @@ from matrix_cases import random_overrides, random_view
 
 import tapein
 import tapein_kernels as ops
+from tapein_kernels import window_plans
 from tapein_kernels.activations import ACTIVATIONS
 from tapein_kernels.benches.goldens import activation_golden, softmax_golden
 from tapein_kernels.benches.norms import layernorm_golden, rmsnorm_golden
@@ -138,13 +139,22 @@ def test_rope_turns_part_of_each_head_into_a_cache(dev, interleaved):
     assert_clean(dev)
 
 
-@pytest.mark.parametrize("variant", ["halo", "taps"])
-def test_windows_agree_with_pytorch(rng, variant):
+@pytest.mark.parametrize(("variant", "unrolled"), [("halo", 0), ("halo", 1), ("halo", 2), ("taps", 0)])
+def test_windows_agree_with_pytorch(monkeypatch, rng, variant, unrolled):
+    def any_patch(job, variant):
+        plans = [job.halo((2, 2), patch)[0] for patch in job.patches() if patch.unrolled == unrolled]
+        return rng.sample(plans, len(plans)) + ranked_plans(job, variant)
+
+    ranked_plans = window_plans._plans
+    if variant == "halo":
+        monkeypatch.setattr(window_plans, "_plans", any_patch)
     torch = pytest.importorskip("torch")
     functional = torch.nn.functional
     rules = {"streaming": {"window_variant": [{"match": {}, "value": variant}]}}
-    dev = tapein.Device(verify_data=True, overrides={"pe.tcm_kib": rng.choice([8, 512])}, rules=rules)
-    x = random_view(dev, rng, (2, 3, rng.randint(7, 17), rng.randint(7, 17)))
+    chip = {"pe.tcm_kib": rng.choice([8, 512]), "pe.retire_cycles": rng.choice([0, 9000])}
+    dev = tapein.Device(verify_data=True, overrides=chip, rules=rules)
+    shape = 2, 3, rng.randint(7, 17), rng.randint(7, 17)
+    x = dev.random((2, *shape[2:], 3)).permute(0, 3, 1, 2) if unrolled == 2 else random_view(dev, rng, shape)
     size, stride, dilation = ([rng.randint(1, most) for _ in "hw"] for most in (4, 3, 2))
     padding, pixels = [rng.randint(0, side // 2) for side in size], torch.tensor(wide(x))
     options = {"ceil_mode": rng.random() < 0.5, "count_include_pad": rng.random() < 0.5}
