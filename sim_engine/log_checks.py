@@ -31,7 +31,10 @@ def check_log(log: OpLog) -> None:
             fits = values is None or getattr(values, "shape", None) in (entry.tensor.shape, ())
             _require(fits, f"the values of '{entry.tensor.name}' have the wrong shape")
         elif isinstance(entry, Launch):
-            _require(entry.repeat >= 1 and entry.timing.pe_count >= 1, "a launch has no PEs or no repeats")
+            _require(
+                entry.repeat >= 0 and entry.timing.pe_count >= 1,
+                "a launch has no PEs or a negative count of repeats",
+            )
             for group, timing in zip(entry.kernel.groups, entry.timing.groups, strict=True):
                 _check_group(group, timing)
 

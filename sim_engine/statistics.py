@@ -14,13 +14,13 @@ from .program import Group
 from .tensors import Buffer
 from .timing import GroupTiming, Unit
 from .units import PS_PER_NS
-from .waits import CAUSES, unit_time
+from .waits import CAUSES, unit_time, waiting_for_turns_ps
 
 PARTS = ("matrix", "vector", "dma", "noc", "cache", "hbm", "link")
 # As in Nsight Compute: when no part is this busy, none of them is the limit.
 _BUSY_ENOUGH = 0.6
 _WELL_FILLED = 0.7
-_MUCH_STALLED = 0.25
+_MUCH_STALLED = _MUCH_WAITING = 0.25
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,11 @@ def _verdict(launch: Launch, busy: dict[str, float], waits: dict[str, dict[str, 
     unit = "matrix" if busy["matrix"] > busy["vector"] else "vector"
     if busy[busiest] >= max(_BUSY_ENOUGH * running_ns, waits[unit]["latency"]):
         return busiest, _hbm_note(launch) if busiest == "hbm" else ""
+    if launch.kernel.cooperative:
+        # Where programs pass one by one, the mean one waits half the time, and is gone for the rest.
+        places = min(timing.pe_count, launch.kernel.program_count)
+        if waiting_for_turns_ps(launch) > _MUCH_WAITING * places * (timing.duration_ps - timing.overhead_ps):
+            return "turns", "programs wait for their turn at a lock, a flag or an atomic counter"
     causes = {cause: time for cause, time in waits[unit].items() if cause != "launch"}
     cause = max(causes, key=causes.__getitem__)
     if cause == "no_work":

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .access import ALL, Rows
+from .op_log import Launch
 from .rounding import Array
 from .timing import GroupTiming, LaunchTiming, Limit, Unit
 
@@ -87,3 +88,17 @@ def _events(timing: GroupTiming, unit: Unit, rows: Array) -> tuple[Array, Array,
         np.r_[end_ps[:, ops].ravel(), finish],
         np.r_[causes.ravel(), final_cause],
     )
+
+
+def waiting_for_turns_ps(launch: Launch) -> float:
+    """How long transfers that were ready were held for other programs' at the same cells, summed over programs."""
+    total = 0.0
+    for group, timing in zip(launch.kernel.groups, launch.timing.groups):
+        issued_ps = timing.begin_ps
+        for index in np.flatnonzero(timing.placement.units == Unit.DMA).tolist():
+            if group.ops[index].after:
+                ends_ps = timing.end_ps[:, list(timing.placement.waits_for[index])]
+                ready_ps = np.maximum(issued_ps, ends_ps.max(axis=1, initial=0))
+                total += float(np.maximum(timing.start_ps[:, index] - ready_ps, 0).sum())
+            issued_ps = np.maximum(issued_ps, timing.start_ps[:, index])
+    return total

@@ -28,6 +28,7 @@ NAMES = {
     "launch": "launch overhead",
     "no_work": "no work",
     "occupancy": "idle PEs",
+    "turns": "waiting for turns",
 }
 """Parts, wait causes and bounds, in words."""
 _MOST_FINDINGS = 20

@@ -89,3 +89,10 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
         file.write(b"new")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept", "old")]
+
+
+def test_a_launch_that_takes_no_time_is_saved_too(tmp_path):
+    with tapein.Device() as dev, dev.repeated(0):
+        run_random_kernel(dev, np.random.default_rng(0))
+    dev.engine.op_log.save(tmp_path / "log")
+    assert [launch.repeat for launch in type(dev.engine.op_log).load(tmp_path / "log").launches] == [0]

@@ -38,6 +38,7 @@ _HALVED = {
     "HBM latency": ("hbm.latency_ns",),
     "link latency": ("system.link_latency_ns",),
     "launch overhead": ("launch_overhead_ns",),
+    "code fetch": ("pe.code_fetch_ns",),
 }
 
 

@@ -107,3 +107,8 @@ def test_a_loop_that_nothing_ends_is_reported():
 
     with tapein.Device(), pytest.raises(tapein.DeadlockError, match="nothing changes"):
         spin[(4,)](5)
+
+
+def test_the_verdict_names_a_lock():
+    bounds = [run_locked_sum(programs)[0].statistics.bound for programs in (1, 12, 64)]
+    assert bounds == ["latency", "turns", "turns"]
