@@ -1,10 +1,10 @@
 """Flash attention on dense keys and values."""
 
 from dataclasses import replace
-from typing import Any
 
 from tapein import InputError, Tensor, as_dtype
 
+from .arguments import check_tensors, whole_number
 from .attention_kernel import attention_kernel
 from .attention_launch import (
     check_dense_operands,
@@ -14,6 +14,7 @@ from .attention_launch import (
     resolve_step,
     strided,
 )
+from .steps import Precision
 
 
 def attention(
@@ -32,7 +33,7 @@ def attention(
     block_q: int | None = None,
     block_kv: int | None = None,
     name: str | None = None,
-    precision: dict[str, Any] | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """softmax(q k^T * scale) v, for views of [batch, heads, sequence, dim] with any strides.
 
@@ -43,6 +44,8 @@ def attention(
     softcap * tanh(x / softcap). k and v stand for `kv_scale` times what they hold, as in a quantised cache.
     """
     check_dense_operands("attention", q, k, v)
+    check_tensors("attention", {"q": q}, {"mask": mask})
+    q_offset = whole_number("attention", "q_offset", q_offset)
     hidden = None if mask is None else strided(_broadcast_mask(mask, (*q.shape[:3], k.shape[2])))
     step = resolve_step("attention", q, k, out, name, precision)
     # Keys that no query sees are never read, so the rest of a KV cache may hold anything.

@@ -9,10 +9,13 @@ from tapein import Device, InputError, Kernel, Tensor, as_dtype, cdiv
 from tapein.estimates import Costs, available_chip
 from tapein.precision import StepPrecision
 
+from . import arguments
+from .arguments import check_tensors, real_number, whole_numbers
 from .attention_estimate import Tiling
 from .attention_job import Job
 from .attention_kernel import Strided, attention_merge_kernel
 from .attention_tiles import STYLES, merge_blocks, section_packs, tilings
+from .steps import Precision, planned_dtypes
 
 RULES = Path(__file__).parent / "rules" / "attention.rules.json"
 VARIANTS = ("plain", "packed", "split")
@@ -25,11 +28,9 @@ def strided(x: Tensor) -> Strided:
 
 def check_operands(operator: str, q: Tensor, k: Tensor, v: Tensor) -> None:
     """All that holds whether the first axis of k and v counts sequences or pages."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            raise InputError(
-                f"{operator}: {name} must be a device tensor, not {type(x).__name__}. Use dev.tensor()."
-            )
+    operands = {"q": q, "k": k, "v": v}
+    check_tensors(operator, operands)
+    for name, x in operands.items():
         if x.ndim != 4:
             raise InputError(f"{operator}: {name} must have four axes, not the shape {x.shape}.")
     if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
@@ -58,15 +59,12 @@ def resolve_step(
     k: Tensor,
     out: Tensor | None = None,
     name: str | None = None,
-    own: dict[str, Any] | None = None,
+    own: Precision = None,
 ) -> StepPrecision:
-    """Where the plan is silent, the KV cache and the output have the dtypes of their tensors."""
-    held = {
-        stage: x.dtype
-        for stage, x in (("kv_write", k), ("output", out))
-        if x is not None and x.dtype != q.dtype
-    }
-    step = q.device.precision.resolve(operator, inputs=(q,), name=name, own=own, fallback=held)
+    """The dtypes of an attention. Where the plan is silent, the KV cache has that of its tensors."""
+    step = planned_dtypes(
+        operator, [q], out, name, own, {"kv_write": k.dtype} if k.dtype != q.dtype else None
+    )
     for stage in ("input", "math", "accumulator", "output"):
         if (dtype := getattr(step, stage)) == "f64" or not as_dtype(dtype).is_float:
             raise InputError(
@@ -81,11 +79,11 @@ def resolve_step(
 
 def checked_output(operator: str, out: Tensor | None, q: Tensor, val_dim: int, dtype: str) -> Tensor:
     shape = (*q.shape[:-1], val_dim)
-    if out is None:
-        return q.device.empty(shape, dtype, "out")
-    if out.shape != shape or out.dtype != dtype:
-        raise InputError(f"{operator}: out must be {shape} of {dtype}, not {out.shape} of {out.dtype}.")
-    return out
+    return (
+        q.device.empty(shape, dtype, "out")
+        if out is None
+        else arguments.checked_output(operator, "out", out, shape)
+    )
 
 
 def make_job(
@@ -103,7 +101,7 @@ def make_job(
 ) -> Job:
     batch, heads, seq_q, head_dim = q.shape
     for name, value in (("window", window), ("scale", scale), ("softcap", softcap), ("kv_scale", kv_scale)):
-        if value is not None and not 0 < value < math.inf:
+        if value is not None and not 0 < real_number(operator, name, value) < math.inf:
             raise InputError(f"{operator}: {name} must be above 0 and finite, not {value}.")
     if max(seq_kv, seq_q * heads // v.shape[1], abs(q_offset)) > _MOST_POSITIONS:
         raise InputError(f"{operator}: sequences and q_offset are limited to {_MOST_POSITIONS:,} positions.")
@@ -112,7 +110,7 @@ def make_job(
         *(batch, heads, heads // v.shape[1], seq_q, seq_kv, head_dim, v.shape[3], int(q_offset)),
         behind=behind,
         ahead=0 if causal else behind,
-        scale=float(scale or head_dim**-0.5) * kv_scale,
+        scale=float(scale or head_dim**-0.5) * float(kv_scale),
         value_scale=float(kv_scale),
         softcap=softcap and float(softcap),
         input=q.dtype,
@@ -133,6 +131,7 @@ def launch_attention(
 ) -> None:
     """The kernel takes `operands`, then the output, the splits' log-sums, the job and the blocks."""
     dev = out.device
+    block_q, block_kv = whole_numbers("attention", block_q=block_q, block_kv=block_kv)
     for name, side in (("block_q", block_q), ("block_kv", block_kv)):
         if side is not None and (side < 1 or side & (side - 1)):
             raise InputError(f"{name} must be a power of two, not {side}.")

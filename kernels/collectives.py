@@ -9,6 +9,7 @@ from pathlib import Path
 import tapein
 from tapein import InputError, Placement, Tensor, cdiv
 
+from .arguments import check_tensors
 from .collective_launch import Exchange, launch_direct, launch_ring
 from .steps import Precision
 
@@ -69,10 +70,7 @@ def across_chips(devices: int) -> Placement:
 
 
 def _chips_of(operator: str, key: str, x: Tensor, least_axes: int = 2) -> tuple[int, ...]:
-    if not isinstance(x, Tensor):
-        raise InputError(
-            f"{operator}: {key} must be a device tensor, not {type(x).__name__}. Use dev.tensor()."
-        )
+    check_tensors(operator, {key: x})
     if x.ndim < least_axes or not len(x):
         raise InputError(f"{operator}: {key} must have a shape (devices, elements, ...), not {x.shape}.")
     chips = Placement.of(x).chips

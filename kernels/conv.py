@@ -1,37 +1,26 @@
 """Convolutions. Shapes are always NCHW; strides are free, and channels-last views are the fastest."""
 
 import math
-import operator
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from tapein import InputError, Tensor, cdiv, next_power_of_2
 from tapein.estimates import available_chip
+from tapein.precision import StepPrecision
 
+from .arguments import check_tensors, whole_number, whole_numbers
 from .conv_kernels import conv2d_kernel, repack_weights_kernel
 from .gemm import KERNEL_TYPES, multiply, operand, resolve_step, sum_partials
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_product import Operand, Product
 from .gemm_tiles import Tiles, Wishes, rank_tiles
+from .steps import Precision
 from .tiling import stream_block
+from .windows import Sizes, Window, windows_of
 
 RULES = Path(__file__).parent / "rules" / "conv2d.rules.json"
 VARIANTS = ("gemm", "packed", "per_tap")
 
-Sizes = int | Sequence[int]
-
-
-class Window(NamedTuple):
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]  # top, bottom, left, right
-    dilation: tuple[int, ...]
-
-    def output_size(self, height: int, width: int) -> tuple[int, ...]:
-        padded = height + sum(self.padding[:2]), width + sum(self.padding[2:])
-        axes = zip(padded, self.size, self.dilation, self.stride)
-        return tuple((side - (size - 1) * gap - 1) // step + 1 for side, size, gap, step in axes)
+Windows = tuple[Window, ...]
 
 
 def conv2d(
@@ -51,26 +40,20 @@ def conv2d(
     block_n: int | None = None,
     block_k: int | None = None,
     name: str | None = None,
-    precision: dict[str, Any] | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """activation(conv(x[N, C, H, W], weight[K, C / groups, R, S]) + bias[K]) + residual, as in PyTorch.
 
     `padding` may also be (top, left, bottom, right), as in ONNX. With `residual_first`, the residual is
     added before the activation. The result is channels-last if `x` is.
     """
-    window = _checked_window("conv2d", x, weight, groups, stride, padding, dilation)
+    check_tensors("conv2d", {"x": x, "weight": weight}, {"bias": bias, "residual": residual})
+    windows = _checked_windows("conv2d", x, weight, groups, stride, padding, dilation)
     step = resolve_step("conv2d", x, out, name, precision, activation not in (None, "relu"))
-    out = _output("conv2d", x, weight, window, out, step.output, name)
+    out = _output("conv2d", x, weight, windows, out, step.output, name)
     epilogue = Epilogue(out, None, _per_channel("conv2d", bias, out), residual, activation, residual_first)
-    _convolve(
-        x,
-        weight,
-        window,
-        groups,
-        epilogue.checked("conv2d"),
-        step,
-        Wishes(block_m, block_n, block_k, None, None),
-    )
+    blocks = whole_numbers("conv2d", block_m=block_m, block_n=block_n, block_k=block_k)
+    _convolve(x, weight, windows, int(groups), epilogue.checked("conv2d"), step, Wishes(*blocks))
     return out
 
 
@@ -84,62 +67,48 @@ def grouped_pointwise_conv2d(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     name: str | None = None,
-    precision: dict[str, Any] | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """A 1x1 convolution in groups: a matrix product for each. `weight` is [K, C / groups], or that by 1 by 1."""
     called = "grouped_pointwise_conv2d"
+    check_tensors(called, {"x": x, "weight": weight}, {"bias": bias, "residual": residual})
     weight = weight[:, :, None, None] if weight.ndim == 2 else weight
     if x.ndim != 4 or weight.shape[2:] != (1, 1):
         raise InputError(
             f"{called} needs x[N, C, H, W] and weight[K, C / groups], not {x.shape} and {weight.shape}."
         )
     groups = max(x.shape[1] // max(weight.shape[1], 1), 1) if groups is None else groups
-    window = _checked_window(called, x, weight, groups, 1, 0, 1)
+    windows = _checked_windows(called, x, weight, groups, 1, 0, 1)
     step = resolve_step(called, x, out, name, precision, activation not in (None, "relu"))
-    out = _output(called, x, weight, window, out, step.output, name)
+    out = _output(called, x, weight, windows, out, step.output, name)
     epilogue = Epilogue(out, None, _per_channel(called, bias, out), residual, activation)
-    _convolve(x, weight, window, groups, epilogue.checked(called), step, Wishes(split_k=None))
+    _convolve(x, weight, windows, int(groups), epilogue.checked(called), step, Wishes(split_k=None))
     return out
 
 
-def _sizes(
-    called: str, what: str, given: Sizes, least: int, lengths: tuple[int, ...] = (2,)
-) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, given if isinstance(given, Sequence) else (given, given)))
-    if len(sizes) not in lengths or min(sizes) < least:
-        raise InputError(
-            f"{called}: {what} must be {least} or more, as one number or one for each axis, not {given}."
-        )
-    return sizes
-
-
-def _checked_window(
+def _checked_windows(
     called: str, x: Tensor, weight: Tensor, groups: int, stride: Sizes, padding: Sizes, dilation: Sizes
-) -> Window:
+) -> Windows:
     if x.ndim != 4 or weight.ndim != 4 or not weight.size:
         raise InputError(
             f"{called} needs x[N, C, H, W] and weight[K, C / groups, R, S], not {x.shape} and {weight.shape}."
         )
-    if groups < 1 or weight.shape[0] % groups or weight.shape[1] * groups != x.shape[1]:
+    if (
+        whole_number(called, "groups", groups) < 1
+        or weight.shape[0] % groups
+        or weight.shape[1] * groups != x.shape[1]
+    ):
         raise InputError(
             f"{called}: with groups={groups} and {x.shape[1]} input channels, the weight cannot have the shape "
             f"{weight.shape}. It is [K, C / groups, R, S], and groups must divide both K and C."
         )
-    top, left, bottom, right = (_sizes(called, "padding", padding, 0, (2, 4)) * 2)[:4]
-    steps, gaps = _sizes(called, "stride", stride, 1), _sizes(called, "dilation", dilation, 1)
-    window = Window(weight.shape[2:], steps, (top, bottom, left, right), gaps)
-    if min(window.output_size(*x.shape[2:])) < 1:
-        raise InputError(
-            f"{called}: a window of {window.size} with dilation {gaps} is larger than the padded image of "
-            f"{x.shape[2:]}. Add padding, or use a smaller window."
-        )
-    return window
+    return windows_of(called, x, weight.shape[2:], stride, padding, dilation)
 
 
 def _output(
-    called: str, x: Tensor, weight: Tensor, window: Window, out: Tensor | None, dtype: str, name: str | None
+    called: str, x: Tensor, weight: Tensor, windows: Windows, out: Tensor | None, dtype: str, name: str | None
 ) -> Tensor:
-    images, filters, size = x.shape[0], weight.shape[0], window.output_size(*x.shape[2:])
+    images, filters, size = x.shape[0], weight.shape[0], [window.outputs for window in windows]
     if out is None and x.strides[1] == 1:
         return x.device.empty((images, *size, filters), dtype, name or "y").permute(0, 3, 1, 2)
     return output_tensor(called, out, x, (images, filters, *size), dtype, name or "y")
@@ -159,15 +128,21 @@ def _by_group(x: Tensor, groups: int) -> Tensor:
 
 
 def _convolve(
-    x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue, step: Any, wishes: Wishes
+    x: Tensor,
+    weight: Tensor,
+    windows: Windows,
+    groups: int,
+    epilogue: Epilogue,
+    step: StepPrecision,
+    wishes: Wishes,
 ) -> None:
     if not epilogue.out.size:
         return
     x, epilogue = _by_group(x, groups), epilogue.viewed(lambda tensor: _by_group(tensor, groups))
-    sampled = x[:, :, :: window.stride[0], :: window.stride[1]]
-    is_product = window.size == (1, 1) and not any(window.padding)
+    down, across = windows
+    sampled, taps = x[:, :, :: down.stride, :: across.stride], down.size * across.size
+    is_product = taps == 1 and not any(window.before or window.after for window in windows)
     is_product = is_product and all(map(_is_one_run, (sampled, *epilogue.tensors)))
-    taps = math.prod(window.size)
     context = {"pointwise": is_product, "group_channels": x.shape[-1], "groups": groups, "taps": taps}
     variant = x.device.rules.select(RULES, "variant", context | {"dtype": x.dtype}, VARIANTS)
     if variant == "gemm":
@@ -177,10 +152,10 @@ def _convolve(
         multiply(_pixel_rows(sampled), matrices, epilogue.viewed(_pixel_rows), step, wishes)
     elif variant == "per_tap" and taps > 1 and 1 not in weight.strides[:2]:
         repacked = _channels_last_copy(weight)
-        _launch_windows(x, repacked, window, False, epilogue, step, wishes)
+        _launch_windows(x, repacked, windows, False, epilogue, step, wishes)
         x.device.free(repacked)
     else:
-        _launch_windows(x, weight, window, variant == "packed", epilogue, step, wishes)
+        _launch_windows(x, weight, windows, variant == "packed", epilogue, step, wishes)
 
 
 def _is_one_run(x: Tensor) -> bool:
@@ -208,17 +183,23 @@ def _channels_last_copy(weight: Tensor) -> Tensor:
 
 
 def _launch_windows(
-    x: Tensor, weight: Tensor, window: Window, packed: bool, epilogue: Epilogue, step: Any, wishes: Wishes
+    x: Tensor,
+    weight: Tensor,
+    windows: Windows,
+    packed: bool,
+    epilogue: Epilogue,
+    step: StepPrecision,
+    wishes: Wishes,
 ) -> None:
-    out, (groups, _, height, width, channels) = epilogue.out, x.shape
+    out, groups, channels = epilogue.out, x.shape[0], x.shape[4]
     w = _by_group(weight.transpose(0, 1), groups).permute(0, 2, 3, 1, 4)
-    pixels, filters, taps = math.prod(out.shape[1:4]), out.shape[4], math.prod(window.size)
+    pixels, filters, taps = math.prod(out.shape[1:4]), out.shape[4], math.prod(weight.shape[2:])
     product = Product(
         pixels,
         filters,
         channels * taps if packed else channels,
         operand(
-            x, step.math, (channels * taps, 1) if packed else (x.strides[3] * window.stride[1], x.strides[4])
+            x, step.math, (channels * taps, 1) if packed else (x.strides[3] * windows[1].stride, x.strides[4])
         ),
         operand(w, step.math, (1, channels * taps) if packed else w.strides),
         Operand(out.itemsize, out.strides[3:]),
@@ -237,7 +218,7 @@ def _launch_windows(
         span = cdiv(cdiv(product.k, tiles.block_k), splits) * tiles.block_k
         conv2d_kernel[grid if splits > 1 else grid[:2]](
             *(x, w, target.argument, x.strides, w.strides),
-            *(out.shape[1:4], pixels, filters, channels, height, width, span, tiles.band, *window, packed),
+            *(out.shape[1:4], pixels, filters, channels, span, tiles.band, windows, packed),
             *(KERNEL_TYPES[step.math], KERNEL_TYPES[step.accumulator]),
             **tiles.options,
         )

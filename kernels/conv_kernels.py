@@ -18,14 +18,9 @@ def conv2d_kernel(
     pixels: int,
     filters: int,
     channels: int,
-    height: int,
-    width: int,
     span: int,
     band: int,
-    WINDOW: tl.constexpr,
-    STRIDE: tl.constexpr,
-    PADDING: tl.constexpr,
-    DILATION: tl.constexpr,
+    WINDOWS: tl.constexpr,
     PACKED: tl.constexpr,
     MATH: tl.constexpr,
     SUM: tl.constexpr,
@@ -39,11 +34,13 @@ def conv2d_kernel(
     Each split sums `span` of the depth into an output of its own.
     A step takes a block of one tap's channels. With few channels, a `PACKED` step takes several taps.
     """
+    Y, X = WINDOWS
+    WINDOW: tl.constexpr = Y.size, X.size
     first_pixel, first_col = tile_corner(pixels, filters, band, BLOCK_M, BLOCK_N)
     group, split = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     pixel, cols = first_pixel + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
     image, out_y, out_x = unravel(pixel, pixel_shape)
-    top, left = out_y * STRIDE[0] - PADDING[0], out_x * STRIDE[1] - PADDING[2]
+    top, left = out_y * Y.stride - Y.before, out_x * X.stride - X.before
     x, w = moved(x, (group, image, top, left), x_strides), w + group * w_strides[0] + cols * w_strides[4]
     in_m, in_n = pixel < pixels, cols < filters
     TAPS: tl.constexpr = WINDOW[0] * WINDOW[1]
@@ -59,12 +56,12 @@ def conv2d_kernel(
                 dy, dx, channel = unravel(at, (*WINDOW, channels))
             else:
                 (dy, dx), channel = unravel(tl.cast(tap, tl.int64), WINDOW), at
-            down, across = dy * DILATION[0], dx * DILATION[1]
+            down, across = dy * Y.dilation, dx * X.dilation
             seen = in_m & (at < depth)
-            if PADDING[0] or PADDING[1]:
-                seen &= (down >= -top) & (down < height - top)
-            if PADDING[2] or PADDING[3]:
-                seen &= (across >= -left) & (across < width - left)
+            if Y.before or Y.after:
+                seen &= (down >= -top) & (down < Y.pixels - top)
+            if X.before or X.after:
+                seen &= (across >= -left) & (across < X.pixels - left)
             x_offsets = down * x_strides[2] + across * x_strides[3] + channel * x_strides[4]
             w_offsets = dy * w_strides[1] + dx * w_strides[2] + channel * w_strides[3]
             patch = tl.load(x + x_offsets, mask=seen, other=0)

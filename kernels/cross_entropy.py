@@ -5,6 +5,7 @@ import tapein.language as tl
 from tapein import InputError, Tensor
 from tapein.estimates import available_chip
 
+from .arguments import check_tensors, whole_number
 from .elementwise import move
 from .rows import RowJob, RowPlan, free_scratch, row_index, run_rows
 from .softmax import LEAST_MASS, row_peak_and_mass, span_masses
@@ -111,7 +112,9 @@ def cross_entropy(
     A row whose label is `ignore_index` has a loss of 0. `reduction` may be "sum", or "mean" over the
     rows that are not ignored, which is 0 if there are none.
     """
-    step = resolve_step("cross_entropy", {"logits": logits}, {"labels": labels, "out": out}, name, precision)
+    check_tensors("cross_entropy", {"labels": labels})
+    ignore_index = whole_number("cross_entropy", "ignore_index", ignore_index)
+    step = resolve_step("cross_entropy", {"logits": logits}, {"out": out}, name, precision)
     if reduction not in REDUCTIONS:
         raise InputError(
             f"cross_entropy: reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}."

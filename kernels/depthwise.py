@@ -5,6 +5,7 @@ import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
 
 from .activations import ACTIVATION_OPS, activate, check_activation
+from .arguments import check_tensors
 from .steps import Precision, accumulated, resolve_step, widened
 from .strided import Strided, lanes, load_tile, store_tile
 from .window_kernels import Fold, load_taps, output_index, over_taps, patch_corner, slide, unstacked
@@ -92,8 +93,9 @@ def depthwise_conv2d(
 
     `padding` is one number, two, or top, left, bottom and right. A new output is laid out like `x`.
     """
-    operator, others = "depthwise_conv2d", {"weight": weight, "bias": bias, "out": out}
-    step = resolve_step(operator, {"x": x}, others, name, precision)
+    operator = "depthwise_conv2d"
+    check_tensors(operator, {"weight": weight})
+    step = resolve_step(operator, {"x": x}, {"bias": bias, "out": out}, name, precision)
     check_activation(activation)
     filters = weight[:, 0] if weight.ndim == 4 and weight.shape[1] == 1 else weight
     if filters.ndim != 3 or filters.shape[:1] != x.shape[1:2]:

@@ -8,6 +8,7 @@ import tapein.language as tl
 from tapein import InputError, Tensor
 
 from .activations import ACTIVATION_OPS, activate, check_activation
+from .arguments import whole_number
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
 from .strided import Strided, aligned, broadcast_shape, load_tile, store_tile, tile_index
@@ -169,7 +170,8 @@ def repeat_channels(
 ) -> Tensor:
     """[N, C, ...] to [N, C * repeats, ...]. Channels a, b become a, a, b, b, or without `interleave` a, b, a, b."""
     step = resolve_step("repeat_channels", {"x": x}, {"out": out}, name, precision, exact=True)
-    if x.ndim < 2 or not isinstance(repeats, int) or repeats < 1:
+    repeats = whole_number("repeat_channels", "repeats", repeats)
+    if x.ndim < 2 or repeats < 1:
         raise InputError(
             f"repeat_channels needs a tensor of [N, C, ...] and 1 or more repeats, not {x.shape} and {repeats!r}."
         )

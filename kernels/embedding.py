@@ -4,6 +4,7 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
+from .arguments import check_tensors, real_number
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
 from .strided import Strided, aligned, locate, store_tile, tile_index
@@ -32,9 +33,9 @@ def embedding(
     precision: Precision = None,
 ) -> Tensor:
     """table[ids], times `scale` if one is given: [vocab, dim] and integer ids of [...] give [..., dim]."""
-    step = resolve_step(
-        "embedding", {"table": table}, {"ids": ids, "out": out}, name, precision, exact=scale is None
-    )
+    check_tensors("embedding", {"ids": ids})
+    scale = None if scale is None else real_number("embedding", "scale", scale)
+    step = resolve_step("embedding", {"table": table}, {"out": out}, name, precision, exact=scale is None)
     if table.ndim != 2 or tapein.as_dtype(ids.dtype).kind not in "iu":
         raise InputError(
             f"embedding needs a table of [vocab, dim] and integer ids, not {table.shape} and {ids.dtype}."

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import tapein.language as tl
 from tapein import InputError, Tensor, cdiv, next_power_of_2
 from tapein.estimates import available_chip
+from tapein.precision import StepPrecision
 
+from .arguments import check_tensors, whole_numbers
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_kernels import gemm_int4_kernel, gemm_kernel, sum_partials_kernel
 from .gemm_product import Operand, Product
 from .gemm_tiles import Tiles, Wishes, rank_tiles
+from .steps import Precision, planned_dtypes
 from .tiling import stream_block
 
 RULES = Path(__file__).parent / "rules" / "gemm.rules.json"
@@ -52,6 +55,7 @@ class Int4Weights:
     k: int
 
     def __post_init__(self) -> None:
+        check_tensors("Int4Weights", {"packed": self.packed, "scales": self.scales})
         if self.group_size < 2 or self.group_size % 2:
             raise InputError(f"4-bit weights need an even group_size, not {self.group_size}.")
         wanted = (cdiv(self.k, 2), self.shape[1]), (cdiv(self.k, self.group_size), self.shape[1])
@@ -87,20 +91,29 @@ def gemm(
     num_stages: int | None = None,
     split_k: int | None = None,
     name: str | None = None,
-    precision: dict[str, Any] | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """activation(a[..., m, k] @ b[..., k, n] * scale + bias) * gate + residual, for views of any strides.
 
     Batch axes broadcast as in NumPy; `scale`, `bias`, `gate` and `residual` broadcast to the result. With
     `residual_first`, the residual is added before the activation. `b` may be narrower than `a`.
     """
+    others = {
+        "bias": bias,
+        "residual": residual,
+        "gate": gate,
+        "scale": None if isinstance(scale, Real) else scale,
+    }
+    check_tensors("gemm", {"a": a, "b": b.packed if isinstance(b, Int4Weights) else b}, others)
     shape = _result_shape(a, b)
     step = resolve_step(
         "gemm", a, out, name, precision, scale is not None or activation not in (None, "relu")
     )
     out = output_tensor("gemm", out, a, shape, step.output, name or "c")
     epilogue = Epilogue(out, scale, bias, residual, activation, residual_first, gate).checked("gemm")
-    multiply(a, b, epilogue, step, Wishes(block_m, block_n, block_k, num_stages, split_k))
+    blocks = whole_numbers("gemm", block_m=block_m, block_n=block_n, block_k=block_k)
+    wishes = Wishes(*blocks, *whole_numbers("gemm", num_stages=num_stages, split_k=split_k))
+    multiply(a, b, epilogue, step, wishes)
     return out
 
 
@@ -109,16 +122,15 @@ def resolve_step(
     x: Tensor,
     out: Tensor | None,
     name: str | None,
-    own: dict[str, Any] | None,
+    own: Precision,
     fractions: bool = False,
-) -> Any:
-    """The step's dtypes. Weights have no say, and an `out` tensor settles the output's.
+) -> StepPrecision:
+    """The dtypes of a step on the matrix unit. Weights have no say.
 
     `fractions` says that even sums of integers are finished into numbers that are not whole.
     """
     widened = "f32" if fractions and x.dtype == "i8" else WIDENED.get(x.dtype)
-    own = ({"output": out.dtype} if out is not None else {}) | {k: v for k, v in (own or {}).items() if v}
-    step = x.device.precision.resolve(operator, inputs=(x,), name=name, own=own, fallback={"output": widened})
+    step = planned_dtypes(operator, [x], out, name, own, {"output": widened})
     is_integer = step.math == "i8"
     if step.math not in KERNEL_TYPES or step.math == "i32":
         raise InputError(f"{operator} multiplies floats or i8, not {step.math}. Set another math dtype.")
@@ -148,7 +160,9 @@ def _result_shape(a: Tensor, b: Tensor | Int4Weights) -> tuple[int, ...]:
         raise InputError(f"{problem}: their batch axes do not broadcast.") from None
 
 
-def multiply(a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: Any, wishes: Wishes) -> None:
+def multiply(
+    a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: StepPrecision, wishes: Wishes
+) -> None:
     """The work of `gemm`, for operators that have resolved their own dtypes and epilogue."""
     if not epilogue.out.size:
         return

@@ -7,6 +7,7 @@ import tapein.language as tl
 from tapein import InputError, Tensor, as_dtype
 
 from .activations import activate, check_activation
+from .arguments import checked_output
 from .gemm_product import Finish
 
 
@@ -76,13 +77,9 @@ def output_tensor(
     operator: str, out: Tensor | None, like: Tensor, shape: tuple[int, ...], dtype: str, name: str
 ) -> Tensor:
     """A new tensor, unless the caller gave one."""
-    if out is None:
-        return like.device.empty(shape, dtype, name)
-    if (out.shape, out.dtype) != (shape, dtype):
-        raise InputError(
-            f"{operator}: out must be {dtype} of shape {shape}, not {out.dtype} of shape {out.shape}."
-        )
-    return out
+    return (
+        like.device.empty(shape, dtype, name) if out is None else checked_output(operator, "out", out, shape)
+    )
 
 
 @tapein.jit

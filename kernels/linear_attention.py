@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tapein import Chip, InputError, Tensor, cdiv, next_power_of_2
 
+from .arguments import real_number
 from .attention_launch import check_dense_operands, checked_output, resolve_step, strided
 from .linear_attention_kernel import (
     LinearJob,
@@ -13,6 +14,7 @@ from .linear_attention_kernel import (
     linear_sum_kernel,
     linear_summary_kernel,
 )
+from .steps import Precision
 
 EPSILON = 1e-6
 _WIDEST_HEAD, _MOST_ROWS, _LEAST_ROWS = 256, 1024, 32
@@ -34,16 +36,20 @@ def linear_attention(
     kv_scale: float = 1.0,
     out: Tensor | None = None,
     name: str | None = None,
-    precision: dict[str, Any] | None = None,
+    precision: Precision = None,
 ) -> Tensor:
     """w v / (the sum of w's row + eps), where w = relu(q) relu(k)^T. The tensors are as for `attention`."""
     check_dense_operands("linear_attention", q, k, v)
+    eps, kv_scale = (
+        real_number("linear_attention", "eps", eps),
+        real_number("linear_attention", "kv_scale", kv_scale),
+    )
     if not (0 <= eps < math.inf and 0 < kv_scale < math.inf):
         raise InputError(f"linear_attention needs eps >= 0 and kv_scale > 0, not {eps} and {kv_scale}.")
     step = resolve_step("linear_attention", q, k, out, name, precision)
     result = checked_output("linear_attention", out, q, v.shape[3], step.output)
     sizes = q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]
-    job = LinearJob(*sizes, float(eps), float(kv_scale), step.kv_read, step.math, step.accumulator)
+    job = LinearJob(*sizes, eps, kv_scale, step.kv_read, step.math, step.accumulator)
 
     def launch(blocks: LinearBlocks) -> None:
         summary, v_blocks = _summarise(k, v, job, blocks), cdiv(job.val_dim, blocks.v)

@@ -11,8 +11,9 @@ from tapein import Chip, InputError, Tensor, cdiv, next_power_of_2, replicated, 
 from tapein.estimates import Costs, available_chip
 
 from .activations import check_activation
+from .gemm_epilogue import output_tensor
 from .multicast_kernel import Channel, multicast_gemm_kernel
-from .steps import Precision, checked_output
+from .steps import Precision, planned_dtypes
 
 _STAGES = 2
 _MOST_SIDE, _MOST_DEPTH = 1024, 512
@@ -51,13 +52,8 @@ def multicast_gemm(
     _check_chain("multicast_gemm", a=a, b=b)
     check_activation(activation)
     dev, (m, k), n = a.device, a.shape, b.shape[1]
-    own = {**(precision or {}), **({} if out is None else {"output": out.dtype})}
-    step = dev.precision.resolve("multicast_gemm", inputs=(a, b), name=name, own=own)
-    c = (
-        dev.empty((m, n), step.output, "c")
-        if out is None
-        else checked_output("multicast_gemm", "out", out, (m, n))
-    )
+    step = planned_dtypes("multicast_gemm", [a, b], out, name, precision)
+    c = output_tensor("multicast_gemm", out, a, (m, n), step.output, "c")
     if not c.size:
         return c
 

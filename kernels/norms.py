@@ -8,6 +8,7 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
+from .arguments import checked_output, real_number
 from .norm_moments import load_input, row_moments, span_moments_kernel
 from .rows import (
     RowJob,
@@ -21,7 +22,7 @@ from .rows import (
     statistics_scratch,
     store_chunks,
 )
-from .steps import Precision, Step, accumulated, checked_output, resolve_step, row_sum, widened
+from .steps import Precision, Step, accumulated, resolve_step, row_sum, widened
 from .streaming import Arithmetic
 from .strided import Strided, aligned, load_tile, store_tile
 
@@ -112,7 +113,7 @@ def wide_norm_kernel(
 def _check(operator: str, x: Tensor, eps: float, given: dict[str, Tensor | None]) -> None:
     if not x.ndim:
         raise InputError(f"{operator} needs a tensor with at least one axis, not a scalar.")
-    if not (isinstance(eps, int | float) and 0 <= eps < math.inf):
+    if not 0 <= real_number(operator, "eps", eps) < math.inf:
         raise InputError(f"{operator}: eps must be a number, zero or more, not {eps!r}.")
     for key, wanted in (("weight", x.shape[-1:]), ("bias", x.shape[-1:]), ("residual", x.shape)):
         if (tensor := given[key]) is not None and tensor.shape != wanted:
@@ -164,7 +165,9 @@ def _normalise(
         tensors = NormTensors(
             *(t and t.with_cols(x.shape[-1]) for t in aligned(out, x, *rest, keep_last=True))
         )
-        _launch(step, tensors, eps, operator == "layernorm", float(weight_offset))
+        _launch(
+            step, tensors, eps, operator == "layernorm", real_number(operator, "weight_offset", weight_offset)
+        )
     return out
 
 

@@ -4,6 +4,7 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
+from .arguments import check_tensors, whole_number
 from .elementwise import move
 from .steps import Precision, resolve_step, widened
 from .streaming import Arithmetic, stream
@@ -37,7 +38,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, offset: int) -> None:
             "rope needs x of [..., seq, head_dim], and cos and sin of [positions, at most head_dim / 2], "
             f"not {x.shape}, {cos.shape} and {sin.shape}."
         )
-    if not isinstance(offset, int) or not 0 <= offset <= cos.shape[-2] - x.shape[-2]:
+    if not 0 <= whole_number("rope", "offset", offset) <= cos.shape[-2] - x.shape[-2]:
         raise InputError(
             f"rope: {x.shape[-2]} tokens from offset {offset!r} do not lie in tables of {cos.shape[-2]} positions."
         )
@@ -62,7 +63,8 @@ def rope(
     Pair i is (i, i + pairs), as in Llama, or if `interleaved` (2i, 2i + 1), as in GPT-J. What lies past
     the last pair is passed through. `out` may be `x`, or a slice of a KV cache.
     """
-    step = resolve_step("rope", {"x": x}, {"cos": cos, "sin": sin, "out": out}, name, precision)
+    check_tensors("rope", {"cos": cos, "sin": sin})
+    step = resolve_step("rope", {"x": x}, {"out": out}, name, precision)
     _check(x, cos, sin, offset)
     out, count = step.output_tensor(x.shape, out), cos.shape[-1]
     if out.size and count:

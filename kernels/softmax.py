@@ -6,6 +6,7 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
+from .arguments import whole_number
 from .rows import (
     RowJob,
     RowPlan,
@@ -158,6 +159,7 @@ def softmax(
 ) -> Tensor:
     """Along `axis`. An entry of -inf gets no weight, and a row of nothing else gives zeros."""
     step = resolve_step("softmax", {"x": x}, {"out": out}, name, precision)
+    axis = whole_number("softmax", "axis", axis)
     if not -x.ndim <= axis < x.ndim:
         raise InputError(f"softmax: a tensor of shape {x.shape} has no axis {axis}.")
     out = step.output_tensor(x.shape, out)

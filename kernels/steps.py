@@ -1,16 +1,21 @@
-"""What every vector operator does first: check its tensors, resolve its precision and make its output."""
+"""What every operator does first: check its tensors, resolve its precision and make its output."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
+from tapein.precision import StepPrecision
+
+from .arguments import check_tensors, checked_output
 
 Precision = Mapping[str, Any] | None
 
 
 class Step(NamedTuple):
+    """The dtypes of a vector operator."""
+
     operator: str
     device: tapein.Device
     math: str
@@ -28,6 +33,28 @@ class Step(NamedTuple):
         return dense.permute([order.index(axis) for axis in range(len(shape))]) if shape else dense
 
 
+def planned_dtypes(
+    operator: str,
+    inputs: Sequence[Tensor],
+    out: Tensor | None,
+    name: str | None,
+    precision: Precision,
+    fallback: Precision = None,
+) -> StepPrecision:
+    """What the precision plan says of a step. An `out` tensor settles the output's dtype."""
+    check_tensors(operator, {"the input": inputs[0]}, {"out": out})
+    if not isinstance(precision, Mapping | None):
+        raise InputError(
+            f"{operator}: precision must be a dict such as {{'math': 'bf16'}}, not {precision!r}."
+        )
+    own = dict(precision or {})
+    if out is not None:
+        if own.get("output") and tapein.as_dtype(own["output"]).name != out.dtype:
+            raise InputError(f"{operator}: precision asks for {own['output']}, but out is {out.dtype}.")
+        own["output"] = out.dtype
+    return inputs[0].device.precision.resolve(operator, tuple(inputs), name, own, fallback=fallback)
+
+
 def resolve_step(
     operator: str,
     producers: Mapping[str, Tensor],
@@ -36,26 +63,18 @@ def resolve_step(
     precision: Precision,
     exact: bool = False,
 ) -> Step:
-    """The `producers` set the input dtype, and `others["out"]`, if given, the output's.
+    """For a vector operator. The `producers` set the input dtype, and `others["out"]`, if given, the output's.
 
     An `exact` operator needs no fractions, so it takes integers too, and computes in their own type.
     """
-    given = {**producers, **{key: x for key, x in others.items() if x is not None}}
-    for key, tensor in given.items():
-        if not isinstance(tensor, Tensor):
-            raise InputError(
-                f"{operator}: {key} must be a device tensor, not {type(tensor).__name__}. Use dev.tensor()."
-            )
-    device, out, own = next(iter(producers.values())).device, others.get("out"), dict(precision or {})
-    if out is not None:
-        if own.get("output") and tapein.as_dtype(own["output"]).name != out.dtype:
-            raise InputError(f"{operator}: precision asks for {own['output']}, but out is {out.dtype}.")
-        own["output"] = out.dtype
-    dtypes = [tapein.as_dtype(x.dtype) for x in producers.values()]
+    check_tensors(operator, producers, others)
+    inputs = list(producers.values())
+    device = inputs[0].device
+    dtypes = [tapein.as_dtype(x.dtype) for x in inputs]
     widest = max(dtypes, key=lambda dtype: (dtype.is_float, dtype.itemsize))
     in_integers = exact and not widest.is_float
     math = widest.name if in_integers or widest.name == "f64" else "f32"
-    step = device.precision.resolve(operator, tuple(producers.values()), name, own, fallback={"math": math})
+    step = planned_dtypes(operator, inputs, others.get("out"), name, precision, {"math": math})
     if in_integers:
         return Step(operator, device, math, math, step.output)
     for stage, dtype_name in (("math", step.vector_math), ("output", step.output)):
@@ -66,16 +85,6 @@ def resolve_step(
             )
     accumulator = step.accumulator if tapein.as_dtype(step.accumulator).is_float else "f32"
     return Step(operator, device, step.vector_math, accumulator, step.output)
-
-
-def checked_output(operator: str, key: str, out: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if out.shape != shape:
-        raise InputError(f"{operator}: {key} has the shape {out.shape}, but the result has {shape}.")
-    if out.size and any(size > 1 and not stride for size, stride in zip(out.shape, out.strides)):
-        raise InputError(
-            f"{operator}: {key} is a broadcast view, which cannot be written. Give a full tensor."
-        )
-    return out
 
 
 @tapein.jit

@@ -1,7 +1,10 @@
 """Where a window that slides over an image lies, for convolutions and pooling."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
+
+import numpy as np
 
 from tapein import InputError, Tensor, cdiv
 
@@ -38,8 +41,8 @@ class Window(NamedTuple):
 
 
 def _numbers(operator: str, key: str, given: Sizes, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
-    values = tuple(given) if isinstance(given, Sequence) else (given,)
-    if len(values) not in (1, *counts) or not all(hasattr(x, "__index__") and x >= least for x in values):
+    values = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
+    if len(values) not in (1, *counts) or not all(isinstance(x, Integral) and x >= least for x in values):
         several = " or ".join(map(str, counts))
         raise InputError(
             f"{operator}: {key} must be a whole number, {least} or more, or {several} such, not {given!r}."
@@ -71,7 +74,8 @@ def windows_of(
             outputs -= 1  # as in PyTorch, no window starts past the image
         if outputs < 1 or not pixels:
             raise InputError(
-                f"{operator}: a window that spans {window.reach} does not fit {pixels} pixels and their padding."
+                f"{operator}: a window that spans {window.reach} does not fit {pixels} pixels and their padding. "
+                "Add padding, or use a smaller window."
             )
         windows.append(window._replace(outputs=outputs))
     return tuple(windows)

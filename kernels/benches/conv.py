@@ -3,14 +3,16 @@
 from typing import Annotated
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 import tapein
-from tapein import Device, DTypeName, InputError, Size, Tensor
+from tapein import Device, DTypeName, InputError, Size
 
 from .. import conv
 from ..gemm import WIDENED
+from ..windows import windows_of
+from .goldens import windows_golden
+from .images import random_images
 from .products import epilogue_golden, expect_sums, multiplied
 
 
@@ -44,16 +46,16 @@ def conv2d(
     dtype = dev.precision.input_dtype("conv2d", dtype, "bf16")
     window = kernel, kernel_width or kernel
     pads = tuple(dilation * (size // 2) if padding is None else padding for size in window)
-    x = _images(dev, (batch, channels, height, width), dtype, channels_last, "x")
-    weight = _images(dev, (out_channels, _share(channels, groups), *window), dtype, channels_last, "weight")
-    size = conv.Window(window, (stride,) * 2, (pads[0],) * 2 + (pads[1],) * 2, (dilation,) * 2).output_size(
-        height, width
+    x = random_images(dev, (batch, channels, height, width), dtype, channels_last, "x")
+    weight = random_images(
+        dev, (out_channels, _share(channels, groups), *window), dtype, channels_last, "weight"
     )
     added_dtype = WIDENED.get(dtype, dtype)
     offsets = dev.random(out_channels, added_dtype, name="bias") if bias else None
     skip = None
-    if residual and min(size) > 0:
-        skip = _images(dev, (batch, out_channels, *size), added_dtype, channels_last, "residual")
+    if residual:
+        size = [axis.outputs for axis in windows_of("conv2d", x, window, stride, pads, dilation)]
+        skip = random_images(dev, (batch, out_channels, *size), added_dtype, channels_last, "residual")
     y = conv.conv2d(
         x,
         weight,
@@ -95,7 +97,7 @@ def grouped_pointwise_conv2d(
         dev.precision.input_dtype("grouped_pointwise_conv2d", dtype, "bf16"),
         out_channels or channels,
     )
-    x = _images(dev, (batch, channels, height, width), dtype, channels_last, "x")
+    x = random_images(dev, (batch, channels, height, width), dtype, channels_last, "x")
     weight = dev.random((filters, _share(channels, groups)), dtype, name="weight")
     offsets = dev.random(filters, WIDENED.get(dtype, dtype), name="bias") if bias else None
     y = conv.grouped_pointwise_conv2d(x, weight, offsets, groups=groups, activation=activation)
@@ -112,9 +114,7 @@ def conv2d_golden(
 ) -> np.ndarray:
     """Every window of the padded image, times the filters of its group."""
     (images, channels, _, _), (filters, share, rows, cols) = x.shape, weight.shape
-    padded = np.pad(x, [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
-    reach = dilation * (rows - 1) + 1, dilation * (cols - 1) + 1
-    windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::stride, ::stride, ::dilation, ::dilation]
+    windows = windows_golden(x, (rows, cols), stride, padding, dilation)
     size, groups = windows.shape[2:4], channels // share
     matrices = weight.reshape(groups, filters // groups, -1)
     sums = [
@@ -128,9 +128,3 @@ def _share(channels: int, groups: int) -> int:
     if channels % groups:
         raise InputError(f"groups = {groups} does not divide channels = {channels}. Change one of them.")
     return channels // groups
-
-
-def _images(dev: Device, shape: tuple[int, ...], dtype: str, channels_last: bool, name: str) -> Tensor:
-    if channels_last:
-        return dev.random((shape[0], *shape[2:], shape[1]), dtype, name=name).permute(0, 3, 1, 2)
-    return dev.random(shape, dtype, name=name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _CHUNK = 1 << 16
 
@@ -39,3 +40,17 @@ def softmax_golden(x: np.ndarray) -> np.ndarray:
     """Along the last axis."""
     weights = np.exp(np.subtract(x, x.max(axis=-1, keepdims=True), dtype=np.float64))
     return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def windows_golden(
+    x: np.ndarray,
+    size: tuple[int, ...],
+    stride: int,
+    padding: tuple[int, ...],
+    dilation: int,
+    fill: float = 0,
+) -> np.ndarray:
+    """Images of [N, C, H, W] as [N, C, rows of windows, columns of windows, *size]."""
+    padded = np.pad(x, [(0, 0), (0, 0), *((pad, pad) for pad in padding)], constant_values=fill)
+    reach = tuple((side - 1) * dilation + 1 for side in size)
+    return sliding_window_view(padded, reach, (2, 3))[:, :, ::stride, ::stride, ::dilation, ::dilation]

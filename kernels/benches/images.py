@@ -3,7 +3,6 @@
 from typing import Literal
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 import tapein
 from tapein import Device, FloatName, Size, Tensor
@@ -11,23 +10,17 @@ from tapein import Device, FloatName, Size, Tensor
 from ..depthwise import depthwise_conv2d as launch_depthwise
 from ..elementwise import repeat_channels as launch_repeat
 from ..pooling import pool2d as launch_pool
-from .goldens import activation_golden
+from .goldens import activation_golden, windows_golden
 from .planned import expect_moved, expect_planned, wide
 
 
-def _images(dev: Device, shape: tuple[int, int, int, int], dtype: str, channels_last: bool) -> Tensor:
-    if not channels_last:
-        return dev.random(shape, dtype, name="x")
-    return dev.random((shape[0], *shape[2:], shape[1]), dtype, name="x").permute(0, 3, 1, 2)
-
-
-def _windows(x: np.ndarray, size: int, stride: int, padding: int, dilation: int, fill: float) -> np.ndarray:
-    """[N, C, rows of windows, columns of windows, size, size]."""
-    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)], constant_values=fill)
-    reach = (size - 1) * dilation + 1
-    return sliding_window_view(padded, (reach, reach), (2, 3))[
-        :, :, ::stride, ::stride, ::dilation, ::dilation
-    ]
+def random_images(
+    dev: Device, shape: tuple[int, ...], dtype: str, channels_last: bool, name: str = "x"
+) -> Tensor:
+    """[N, C, H, W], in either order in memory."""
+    if channels_last:
+        return dev.random((shape[0], *shape[2:], shape[1]), dtype, name=name).permute(0, 3, 1, 2)
+    return dev.random(shape, dtype, name=name)
 
 
 @tapein.bench
@@ -47,7 +40,7 @@ def depthwise_conv2d(
     dtype: FloatName | None = None,
 ) -> None:
     """A filter for each channel; by default a MobileNetV2 layer in f16. Padding keeps the size unless given."""
-    x = _images(
+    x = random_images(
         dev,
         (batch, channels, height, width),
         dev.precision.input_dtype("depthwise_conv2d", dtype, "f16"),
@@ -59,7 +52,7 @@ def depthwise_conv2d(
     out = launch_depthwise(x, weight, offsets, stride, border, dilation, activation)
 
     def golden() -> np.ndarray:
-        seen = _windows(wide(x), kernel, stride, border, dilation, 0)
+        seen = windows_golden(wide(x), (kernel, kernel), stride, (border, border), dilation)
         total = np.einsum("nchwij,cij->nchw", seen, wide(weight)[:, 0])
         return activation_golden(
             total if offsets is None else total + wide(offsets)[:, None, None], activation
@@ -83,7 +76,7 @@ def pool2d(
     dtype: FloatName | None = None,
 ) -> None:
     """Max or average pooling; by default that of ResNet's stem in f16. Padding is (kernel - 1) // 2 unless given."""
-    x = _images(
+    x = random_images(
         dev,
         (batch, channels, height, width),
         dev.precision.input_dtype("pool2d", dtype, "f16"),
@@ -92,7 +85,9 @@ def pool2d(
     border = (kernel - 1) // 2 if padding is None else padding
 
     def golden() -> np.ndarray:
-        seen = _windows(wide(x), kernel, stride, border, 1, -np.inf if mode == "max" else 0)
+        seen = windows_golden(
+            wide(x), (kernel, kernel), stride, (border, border), 1, -np.inf if mode == "max" else 0
+        )
         return seen.max((-2, -1)) if mode == "max" else seen.mean((-2, -1))
 
     expect_planned(dev, launch_pool(x, kernel, stride, border, mode), golden)
@@ -111,7 +106,7 @@ def repeat_channels(
     dtype: FloatName | None = None,
 ) -> None:
     """Each channel `repeats` times in a row, or without `interleave` all of them over again; by default in f16."""
-    x = _images(
+    x = random_images(
         dev,
         (batch, channels, height, width),
         dev.precision.input_dtype("repeat_channels", dtype, "f16"),

@@ -97,12 +97,12 @@ def test_a_large_layer_keeps_the_matrix_unit_busy(channels_last):
 @pytest.mark.parametrize(
     ("bench", "kernel", "launcher", "right", "wrong", "options"),
     [
-        ("conv2d", "conv_kernels.conv2d_kernel", "conv", "across < width", "across <= width", {}),
+        ("conv2d", "conv_kernels.conv2d_kernel", "conv", "across < X.pixels", "across <= X.pixels", {}),
         (
             "conv2d",
             "conv_kernels.conv2d_kernel",
             "conv",
-            "dx * DILATION[1]",
+            "dx * X.dilation",
             "dx",
             {"dilation": 2, "groups": 4},
         ),
@@ -136,8 +136,8 @@ def test_a_planted_fault_fails(monkeypatch, tmp_path, bench, kernel, launcher, r
         ((6, 4, 3), {}, "needs x"),
         ((6, 3, 3, 3), {}, "groups must divide"),
         ((5, 2, 3, 3), {"groups": 2}, "groups must divide"),
-        ((6, 4, 7, 7), {}, "larger than the padded image"),
-        ((6, 4, 3, 3), {"stride": 0}, "stride must be 1 or more"),
+        ((6, 4, 7, 7), {}, "spans 7 does not fit 5 pixels"),
+        ((6, 4, 3, 3), {"stride": 0}, "stride must be a whole number, 1 or more"),
         ((6, 4, 3, 3), {"padding": (1, 1, 1)}, "padding must be"),
     ],
 )

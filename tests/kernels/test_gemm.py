@@ -195,7 +195,7 @@ def test_a_planted_fault_fails(monkeypatch, tmp_path, kernel, right, wrong, opti
         (((4, 5), (5, 7)), {"split_k": 0}, "split_k must be 1 or more"),
         (((4, 5), (5, 7)), {"activation": "swish"}, "unknown activation"),
         (((4, 5), (5, 7)), {"bias": (4,)}, "bias has the shape"),
-        (((4, 5), (5, 7)), {"out": (7, 4)}, "out must be"),
+        (((4, 5), (5, 7)), {"out": (7, 4)}, "out has the shape"),
     ],
 )
 def test_bad_arguments(shapes, options, message):

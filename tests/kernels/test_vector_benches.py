@@ -185,7 +185,7 @@ def test_large_windows_reach_three_quarters_of_the_roofline(bench, chip, paramet
 def test_programs_that_are_slow_to_retire_run_in_fewer_waves(bench, variant):
     def run(retire_cycles):
         chip = {"pe.count": 1, "pe.tcm_kib": 16, "pe.retire_cycles": retire_cycles}
-        sizes = {"batch": 3, "channels": 7, "height": 20, "width": 23}
+        sizes = {"batch": 3, "channels": 31, "height": 20, "width": 23}
         return tapein.run(
             bench, verify_data=True, overrides=chip, rules=forced("window_variant", variant), **sizes
         )

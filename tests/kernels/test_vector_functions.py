@@ -228,8 +228,43 @@ def test_ids_and_labels_out_of_range_are_reported(dev):
         (lambda t: ops.pool2d(t(1, 2, 5, 5), 2, 0), "stride must be a whole number, 1 or more"),
         (lambda t: ops.pool2d(x := t(1, 2, 5, 5), 3, 1, 1, out=x), "out cannot be x"),
         (lambda t: ops.repeat_channels(t(1, 2), 0), "1 or more repeats"),
+        (lambda t: ops.relu(t(2), precision="bf16"), "precision must be a dict"),
+        (lambda t: ops.embedding(t(4, 6), None), "ids must be a device tensor"),
+        (lambda t: ops.embedding(t(4, 6), t(5, dtype="i32"), t(1)), "scale must be a number"),
+        (lambda t: ops.gemm(t(2, 2), np.ones((2, 2))), "b must be a device tensor"),
+        (lambda t: ops.gemm(t(2, 2), t(2, 2), bias=np.ones(2)), "bias must be a device tensor"),
+        (lambda t: ops.gemm(t(2, 2), t(2, 2), block_m=2.0), "block_m must be a whole number"),
+        (lambda t: ops.gemm(t(2, 2), t(2, 2), out=t(2).broadcast_to((2, 2))), "cannot be written"),
+        (lambda t: ops.conv2d(t(1, 2, 5, 5), np.ones((2, 2, 3, 3))), "weight must be a device tensor"),
+        (
+            lambda t: ops.attention(*[t(1, 1, 2, 4)] * 3, mask=np.ones(2, bool)),
+            "mask must be a device tensor",
+        ),
+        (
+            lambda t: ops.attention(*[t(1, 1, 2, 4)] * 3, out=t(4).broadcast_to((1, 1, 2, 4))),
+            "cannot be written",
+        ),
     ],
 )
 def test_bad_input_is_refused_by_name(dev, call, message):
     with pytest.raises(tapein.InputError, match=message):
         call(lambda *shape, dtype="f32": dev.zeros(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, n, f: ops.rope(t(2, 8), t(5, 4), t(5, 4), n(2)),
+        lambda t, n, f: ops.rmsnorm(t(2, 8), eps=f(0.5)),
+        lambda t, n, f: ops.repeat_channels(t(2, 3), n(2)),
+        lambda t, n, f: ops.grouped_pointwise_conv2d(t(1, 4, 3, 3), t(4, 2), groups=n(2)),
+        lambda t, n, f: ops.gemm(t(4, 8), t(8, 4), block_m=n(2), scale=f(0.5)),
+        lambda t, n, f: ops.attention(*[t(1, 1, 4, 8)] * 3, block_kv=n(2), q_offset=n(1), kv_scale=f(0.5)),
+    ],
+)
+def test_numpy_numbers_mean_what_python_numbers_do(call):
+    def values(*kinds):
+        dev = tapein.Device(verify_data=True)
+        return call(lambda *shape: dev.random(shape), *kinds).numpy()
+
+    np.testing.assert_array_equal(values(np.int64, np.float32), values(int, float))
