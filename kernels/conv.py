@@ -53,7 +53,8 @@ def conv2d(
     out = _output("conv2d", x, weight, windows, out, step.output, name)
     epilogue = Epilogue(out, None, _per_channel("conv2d", bias, out), residual, activation, residual_first)
     blocks = whole_numbers("conv2d", block_m=block_m, block_n=block_n, block_k=block_k)
-    _convolve(x, weight, windows, int(groups), epilogue.checked("conv2d"), step, Wishes(*blocks))
+    wishes = Wishes(*blocks)._replace(split_k=None)
+    _convolve(x, weight, windows, int(groups), epilogue.checked("conv2d"), step, wishes)
     return out
 
 

@@ -154,3 +154,8 @@ def test_rules_pack_taps_only_for_few_channels():
         lambda c: "gemm" if c["pointwise"] else "per_tap" if c["group_channels"] >= 16 else "packed",
     )
     assert report.ok, report
+
+
+def test_a_pointwise_layer_of_few_pixels_splits_its_channels():
+    result = tapein.run("conv2d", batch=1, channels=8192, height=2, width=2, out_channels=16, kernel=1)
+    assert [launch.name for launch in result.launches] == ["gemm_kernel", "sum_partials_kernel"]
