@@ -23,7 +23,9 @@ jobs:
         run: pytest --ignore base
       - name: Compare with the base branch
         if: ${{ !cancelled() }}
+        shell: bash  # with pipefail, so that tee does not hide a failure
         run: |
+          test -e "base/$BENCH" || exit 0  # a new bench has nothing to compare with
           (cd base && tapein run "$BENCH" --json > ../old.json) || test -s old.json
           tapein run "$BENCH" --verify-data --json > new.json || test -s new.json
-          tapein diff old.json new.json --fail-above 2% --markdown >> "$GITHUB_STEP_SUMMARY"
+          tapein diff old.json new.json --fail-above 2% --markdown | tee -a "$GITHUB_STEP_SUMMARY"

@@ -109,7 +109,9 @@ def _check(name: str) -> FileCheck:
         if name.strip().lower() in preset_names():
             check.kind = "chip"
         else:
-            check.kind = _kind_of(name, read_document(name, "rule table, precision plan or chip file"))
+            check.kind = _kind_of(
+                name, read_document(name, "rule table, precision plan, chip file or workload")
+            )
         _inspect(check)
     except ContentError as error:
         check.errors = error.problems

@@ -1,5 +1,6 @@
 """Where a model's files come from: a built-in shape, a folder, a config file or the Hugging Face hub."""
 
+import contextlib
 import importlib
 import importlib.util
 import re
@@ -96,6 +97,10 @@ class Source:
                 error, errors.LocalEntryNotFoundError
             ):
                 return None
+            # Offline, only the cache knows that a model in several files has no model.safetensors.
+            with contextlib.suppress(Exception):
+                if hub.try_to_load_from_cache(self.name, name) is hub._CACHED_NO_EXIST:
+                    return None
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         near = "" if "/" in self.name else f" It is no built-in shape either. {suggest(self.name, BUILT_IN)}"
         raise InputError(

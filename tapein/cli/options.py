@@ -73,7 +73,7 @@ def option(flags: str, metavar: str | None, text: str) -> Any:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Spell out each parameter that is a dataclass of options. The command gets the dataclass."""
     own = inspect.signature(command).parameters.values()
-    groups = {x.name: x.annotation for x in own if is_dataclass(x.annotation)}
+    groups: dict[str, Any] = {x.name: x.annotation for x in own if is_dataclass(x.annotation)}
 
     def spelled(parameter: inspect.Parameter) -> list[inspect.Parameter]:
         members = (

@@ -119,7 +119,10 @@ def diff_runs(old: Run, new: Run, fail_above: float | None = None) -> dict[str, 
         key: {"old": old.totals[key], "new": new.totals[key]} for key in new.totals if key in old.totals
     }
     notes = [setup_changes(old.timing_model, new.timing_model, old.chip, new.chip)]
-    if moved := [f"{key} {old.job[key]} -> {x}" for key, x in new.job.items() if old.job.get(key, x) != x]:
+    pairs = {key: (old.job[key], x) for key, x in new.job.items() if old.job.get(key, x) != x}
+    if moved := [
+        f"{key} {' -> '.join('unset' if x is None else str(x) for x in pair)}" for key, pair in pairs.items()
+    ]:
         notes.append(f"the job changed ({', '.join(moved)})")
     failures = [] if new.ok else ["the new run failed its verification or has an error finding"]
     for key in (key for key in TIMES if key in totals and fail_above is not None):

@@ -46,7 +46,7 @@ def model(
     the parameters of the function NAME.
     """
     reference = str(model).strip()
-    if reference in installed_benches() and not os.path.exists(reference):
+    if reference.isidentifier() and reference in installed_benches() and not os.path.exists(reference):
         raise InputError(f"'{reference}' is a bench, not a model. Use: tapein run {reference}")
     front_end = _front_end(reference)
     device_options = {key: keywords.pop(key) for key in DEVICE_OPTIONS if key in keywords}

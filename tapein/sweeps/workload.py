@@ -86,12 +86,14 @@ class Job:
 
     def check(self) -> None:
         """As far as that is possible without running a user's code."""
-        if self.kind == "script" or ".py" in self.target.lower():
-            if not os.path.isfile(self.file or ""):
-                raise InputError(f"job '{self.name}': there is no file {self.file}. Check the path.")
-        else:
-            given = known_parameters(self, self.parameter_names(), self.parameters)
-            replace(self, parameters=given).check_parameters(())
+        try:
+            if self.kind != "script" and ".py" not in self.target.lower():
+                given = known_parameters(self, self.parameter_names(), self.parameters)
+                replace(self, parameters=given).check_parameters(())
+            elif not os.path.isfile(self.file or ""):
+                raise InputError(f"there is no file {self.file}. Check the path.")
+        except InputError as error:
+            raise InputError(f"job '{self.name}': {error}") from None
 
     def check_parameters(self, varied: Sequence[str]) -> None:
         """Refuse now what would fail at every point."""
@@ -124,9 +126,11 @@ def read_jobs(target: str, arguments: Sequence[str] = ()) -> tuple[list[Job], bo
     try:
         benches.find_bench(target)
     except InputError as error:
-        if error.__cause__ or not models.looks_like_model(target):
-            raise
-        return [Job("model", "model", target)], False
+        if not error.__cause__ and models.looks_like_model(target):
+            return [Job("model", "model", target)], False
+        if " has no bench" in str(error):
+            raise InputError(f"{error} For a PyTorch module, name the function that makes it.") from None
+        raise
     return [Job("bench", "bench", target)], False
 
 

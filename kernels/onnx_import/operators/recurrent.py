@@ -71,6 +71,7 @@ _CELLS: dict[
     "GRU": (_gru_step_reset_first, 3, ("Sigmoid", "Tanh")),
     "LSTM": (_lstm_step, 4, ("Sigmoid", "Tanh", "Tanh")),
 }
+_MOST_STEPS = 10_000
 _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
 
 
@@ -113,6 +114,10 @@ def recurrent(
     ) or not times:
         raise InputError(
             f"weights of {weight.shape} and {recurrence.shape} do not suit an input of {x.shape}."
+        )
+    if times > _MOST_STEPS:
+        raise InputError(
+            f"it has {times:,} steps of time, and the limit is {_MOST_STEPS:,}. Give a shorter input."
         )
     dtype = call.step("elementwise", x).output
     # The directions lie side by side, so that joining them is a view.

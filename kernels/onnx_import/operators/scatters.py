@@ -46,7 +46,7 @@ def _scatter(
     source, target, *positions = aligned(
         updates, out.as_strided(updates.shape, tuple(strides)), *(x.positions for x in indices)
     )
-    # A mask must cover every axis, and so must a sum.
+    # Updates may be broadcast, but each has a cell of its own to go to.
     whole = tuple(
         max(sizes, key=lambda size: size or 0) for sizes in zip(source.shape, *(x.shape for x in positions))
     )
@@ -92,7 +92,7 @@ def _as_view(out: Tensor, indices: Value) -> Tensor | None:
     steps = [
         int(offsets.take(min(size - 1, 1), axis).flat[0]) - first for axis, size in enumerate(offsets.shape)
     ]
-    regular = first + sum(step * at for step, at in zip(steps, np.indices(offsets.shape, sparse=True)))
+    regular = first + sum(map(np.multiply, steps, np.indices(offsets.shape, sparse=True)))
     if not np.array_equal(offsets, regular) or np.unique(offsets).size < offsets.size:
         return None
     return out.as_strided((*offsets.shape, *out.shape[rank:]), (*steps, *out.strides[rank:]), first)

@@ -36,7 +36,7 @@ def top_k_kernel(
     rows = (tl.program_id(0) * BLOCK[0] + tl.arange(0, BLOCK[0])).to(tl.int64)[:, None]
     best = tl.full((BLOCK[0], BLOCK_K), -(2**63), tl.int64)
     for start in range(0, shape[1], BLOCK[1]):
-        cols = (start + tl.arange(0, BLOCK[1])).to(tl.int64)[None, :]
+        cols = tl.arange(0, BLOCK[1]).to(tl.int64)[None, :] + start
         live = (rows < shape[0]) & (cols < shape[1])
         seen = tl.load(x + rows * strides[0] + cols * strides[1], live, other=0)
         if IS_FLOAT:

@@ -40,6 +40,7 @@ def run_model(
 ) -> None:
     """Time a whole model on a chip: a language model, an ONNX file or a PyTorch module."""
     from ...runtime import models
+    from ...runtime.benches import DEVICE_OPTIONS
 
     with working(as_json):
         job = partial(
@@ -57,7 +58,7 @@ def run_model(
             keep_launches=views.need_launches,
         )
         for key, value in (model_options.given() | options.parse_pairs(parameters, "-p")).items():
-            if key in ("model", *job.keywords):
+            if key in ("model", *job.keywords, *DEVICE_OPTIONS):
                 raise InputError(
                     f"-p {key}: that is no parameter of a model. Use its own flag, or rename yours."
                 )

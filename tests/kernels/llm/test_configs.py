@@ -10,6 +10,7 @@ import tapein
 from tapein.rules import check_intent
 from tapein_kernels.llm.architecture import RULES, layer_windows
 from tapein_kernels.llm.families import read_architecture
+from tapein_kernels.llm.source import Source
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -156,3 +157,22 @@ def test_faulty_weights_are_refused(tmp_path):
     assert "no tensor 'embed_tokens.weight'" in refusal()
     safetensors.save_file({"model.embed_tokens.weight": np.zeros((3, 3))}, weights)
     assert "(3, 3), not (101, 48)" in refusal()
+
+
+def test_offline_the_cache_says_which_files_a_hub_model_lacks(tmp_path, monkeypatch):
+    pytest.importorskip("huggingface_hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model, commit = tmp_path / "models--me--mine", "a" * 40
+    files = {
+        "refs/main": commit,
+        f"snapshots/{commit}/config.json": "{}",
+        f".no_exist/{commit}/model.safetensors": "",
+    }
+    for name, text in files.items():
+        (model / name).parent.mkdir(parents=True)
+        (model / name).write_text(text)
+    source = Source.find("me/mine")
+    assert source.file("config.json").read_text() == "{}" and source.file("model.safetensors") is None
+    with pytest.raises(tapein.InputError, match="cannot download tokenizer"):
+        source.file("tokenizer.json")

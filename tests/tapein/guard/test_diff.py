@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from sample_kernels import run_copy, run_matmul
+from tiny_models import LLAMA
 
 import tapein
 
@@ -81,3 +82,13 @@ def test_a_bad_result_file_is_refused(change, message, saved, tapein_command):
 def test_a_result_of_version_1_opens(saved, tapein_command):
     outcome = tapein_command("diff", STORED, saved("new", 8))
     assert outcome.status == 0 and "removed" in outcome.out
+
+
+def test_other_options_of_a_model_are_noted(tapein_command, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    for name, flags in (("old", ()), ("new", ("--batch", 2, "--weights", "fp8"))):
+        arguments = "model", tmp_path, "--prompt-tokens", 2, "--new-tokens", 1, "--chip", "edge", "--json"
+        (tmp_path / name).write_text(tapein_command(*arguments, *flags).out)
+    assert (
+        "batch 1 -> 2, weights unset -> fp8" in tapein_command("diff", tmp_path / "old", tmp_path / "new").out
+    )
