@@ -38,22 +38,20 @@ def scatter_kernel(
 
 
 def _scatter(
-    out: Tensor, strides: Sequence[int], indices: Sequence[Index], updates: Tensor, reduction: str
+    call: Call, out: Tensor, strides: Sequence[int], indices: Sequence[Index], updates: Tensor, reduction: str
 ) -> None:
     """`strides` are those of `out` along the axes of `updates`, and zero where positions stand in."""
     if not updates.size:
         return
+    if any(size > 1 and not stride for size, stride in zip(updates.shape, updates.strides)):
+        updates = call.copied(updates)  # the kernel takes its tiles from their shape in memory
     source, target, *positions = aligned(
         updates, out.as_strided(updates.shape, tuple(strides)), *(x.positions for x in indices)
     )
-    # Updates may be broadcast, but each has a cell of its own to go to.
-    whole = tuple(
-        max(sizes, key=lambda size: size or 0) for sizes in zip(source.shape, *(x.shape for x in positions))
-    )
-    source, target = source._replace(shape=whole), Strided(out, whole, target.strides)
+    target = Strided(out, source.shape, target.strides)
     arguments = tuple(index._replace(positions=view) for index, view in zip(indices, positions))
     # To the estimate, what is scattered lies far apart.
-    rows = Strided(out, whole, tuple(stride or out.size + 4096 for stride in target.strides))
+    rows = Strided(out, source.shape, tuple(stride or out.size + 4096 for stride in target.strides))
     stream(
         out.device,
         [rows, source, *positions],
@@ -114,7 +112,7 @@ def scatter_nd(call: Call, x: Tensor, indices: Value, updates: Tensor, *, reduct
         Index(positions[(..., axis, *[None] * len(inner))], x.shape[axis], out.strides[axis])
         for axis in range(rank)
     ]
-    _scatter(out, (*[0] * len(listed), *inner), each, updates, reduction)
+    _scatter(call, out, (*[0] * len(listed), *inner), each, updates, reduction)
     return out
 
 
@@ -130,5 +128,5 @@ def scatter_elements(
         x.device.assume(positions, np.broadcast_to(counting, positions.shape))
     strides = list(out.strides)
     strides[axis] = 0
-    _scatter(out, strides, [Index(positions, x.shape[axis], out.strides[axis])], updates, reduction)
+    _scatter(call, out, strides, [Index(positions, x.shape[axis], out.strides[axis])], updates, reduction)
     return out

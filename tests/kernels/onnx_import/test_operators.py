@@ -33,6 +33,14 @@ def test_an_assignment_to_a_slice_is_a_strided_copy(tmp_path, columns, launched)
     assert kernels(verified(save(tmp_path, text, at=at))) == launched
 
 
+def test_one_update_is_added_at_repeated_indices(tmp_path):
+    text = """(float[9, 6] x, float[1] one) => (float[9, 6] y) {
+        new = Expand(one, shape)
+        y = ScatterND<reduction = "add">(x, at, new)
+    }"""
+    verified(save(tmp_path, text, shape=[40, 6], at=np.random.default_rng(0).integers(-9, 9, (40, 1))))
+
+
 def test_a_constant_index_outside_a_scatter_is_refused(tmp_path):
     text = "(float[5] x, float[1] new) => (float[5] y) { y = ScatterND(x, at, new) }"
     with pytest.raises(tapein.InputError, match="indices lie outside"):
