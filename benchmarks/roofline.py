@@ -48,9 +48,9 @@ CASES = [
 def measure(case: Case, chip: str, dtype: str) -> str:
     statistics = tapein.run(case.bench, chip, sanitize=False, dtype=dtype, **case.parameters).statistics
     share, bound = statistics.roofline_share, statistics.bound
-    cell = f"{share:.0%} {bound}"
     if share >= case.target:
-        return cell
+        return f"{share:.0%} {bound}"
+    cell = f"{min(share, case.target - 0.01):.0%} {bound}"  # never rounded up to the target
     busy = statistics.utilization.get(bound, 0.0)
     return f"{cell} ({busy:.0%} busy)" if bound != "hbm" and busy >= SATURATED else f"{cell} MISSED"
 
