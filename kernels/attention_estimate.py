@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     programs_per_pe: int = 1
     splits: int = 1
     lookahead: bool = True
+    longest_first: bool = True
 
 
 @dataclass(frozen=True)

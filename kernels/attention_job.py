@@ -32,6 +32,7 @@ class Job:
     page_size: int | None = None
     pack: int = 1  # query heads that share a block
     lookahead: bool = True  # whether a tile's scores are computed during the softmax of the tile before
+    longest_first: bool = True  # whether the last blocks of queries are started first
     split_keys: int | None = None  # keys for each program, if a row's keys are split among several
 
     @property

@@ -59,7 +59,7 @@ def attention_kernel(
 def queries_of_program(JOB: Job, SECTION: int, BLOCK_Q: int) -> Queries:
     """`JOB.pack` heads share a block, query by query.
 
-    The last blocks go first, since under a causal mask they are the longest. That order holds within
+    The last blocks usually go first, since under a causal mask they are the longest. That order holds within
     each section of heads, whose keys are few enough to stay in the cache.
     """
     blocks = tl.cdiv(JOB.rows, BLOCK_Q)
@@ -67,7 +67,7 @@ def queries_of_program(JOB: Job, SECTION: int, BLOCK_Q: int) -> Queries:
     width = min(SECTION, JOB.packs - section * SECTION)
     first_head = (section * SECTION + within % width).to(tl.int64) * JOB.pack
     batch, head = first_head // JOB.heads, first_head % JOB.heads
-    top = (blocks - 1 - within // width) * BLOCK_Q
+    top = (blocks - 1 - within // width if JOB.longest_first else within // width) * BLOCK_Q
     row = top + tl.arange(0, BLOCK_Q)[:, None]
     if JOB.pack == 1:
         member, index = 0, row

@@ -143,9 +143,9 @@ def launch_attention(
     def launch(tiling: Tiling) -> None:
         blocks, splits = tiling.blocks, tiling.splits
         grid = job.packs * cdiv(job.rows, blocks.q), splits, cdiv(job.val_dim, blocks.v)
-        tiles = section_packs(dev.chip, job), *blocks
+        tiles = section_packs(dev.chip, job) if tiling.longest_first else 1, *blocks
         options = {"num_stages": tiling.stages, "programs_per_pe": tiling.programs_per_pe}
-        tiled = replace(job, lookahead=tiling.lookahead)
+        tiled = replace(job, lookahead=tiling.lookahead, longest_first=tiling.longest_first)
         if splits == 1:
             kernel[grid](*operands, strided(out), None, tiled, *tiles, **options)
             return

@@ -68,7 +68,11 @@ def _as_library(
         rows, keys, stages, programs_per_pe, lookahead = 64 if job.rows <= 64 else 128, 128, 2, 1, True
     estimate = Estimate(costs, job, Blocks(block_q or rows, block_kv or keys, block_d, block_v))
     counts = _split_counts(estimate, may_split)
-    options = [Tiling(estimate.blocks, stages, programs_per_pe, splits, lookahead) for splits in counts]
+    longest_first = style == "flash3"
+    options = [
+        Tiling(estimate.blocks, stages, programs_per_pe, splits, lookahead, longest_first)
+        for splits in counts
+    ]
     best = min(options, key=lambda tiling: _cost(estimate, tiling))
     return [best] if estimate.room_for(stages, best.splits, lookahead) else []
 

@@ -27,6 +27,8 @@ VARIANTS = ("whole_k", "split_k", "split_k_one_launch")
 "split_k" adds the partial sums in a second launch. "split_k_one_launch" saves that launch's overhead, but
 its programs steer on an atomic counter, so they are traced one by one, which takes the host far longer.
 """
+STEP_BYTES = (0, 64, 128, 256, 512)
+"""The GEMM kernels of GPUs take short steps along k, which sets the time of a small product. 0 is no limit."""
 
 KERNEL_TYPES = {
     "f64": tl.float64,
@@ -185,9 +187,10 @@ def multiply(
         step.accumulator,
         math.prod(batch),
         finish=epilogue.cost(step.accumulator),
+        trims=True,
     )
-    variant = _variant(a, product, wishes)
-    product = replace(product, one_launch=variant == "split_k_one_launch")
+    variant, step_bytes = _select(a, product, wishes)
+    product = replace(product, one_launch=variant == "split_k_one_launch", step_bytes=step_bytes)
     if wishes.split_k is None and variant == "whole_k":
         wishes = wishes._replace(split_k=1)
     int4 = b if isinstance(b, Int4Weights) else None
@@ -197,14 +200,19 @@ def multiply(
     )
 
 
-def _variant(a: Tensor, product: Product, wishes: Wishes) -> str:
+def _select(a: Tensor, product: Product, wishes: Wishes) -> tuple[str, int]:
+    """The variant and the limit on steps along k, from the rule table."""
     context = {key: getattr(product, key) for key in ("m", "n", "k", "batch")} | {
         "dtype": a.dtype,
         "launch_overhead_ns": a.device.chip.launch_overhead_ns,
+        "register_kib": a.device.chip.pe.register_kib,
+        "tcm_kib": a.device.chip.pe.tcm_kib,
         "blocks_given": any(wishes[:3]),
         "outputs_per_pe": product.batch * product.m * product.n // a.device.chip.pe.count,
     }
-    return str(a.device.rules.select(RULES, "variant", context, VARIANTS))
+    select = a.device.rules.select
+    variant = select(RULES, "variant", context, VARIANTS)
+    return variant, select(RULES, "step_bytes", context, STEP_BYTES) if context["register_kib"] else 0
 
 
 def _with_batch_in_rows(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue]:
@@ -234,7 +242,8 @@ def _launch(
     a: Tensor, b: Tensor, int4: Int4Weights | None, epilogue: Epilogue, product: Product, tiles: Tiles
 ) -> None:
     dev, (m, k), n, splits = a.device, a.shape[-2:], product.n, tiles.split_k
-    grid: tuple[int, ...] = cdiv(m, tiles.block_m) * cdiv(n, tiles.block_n), product.batch, splits
+    tile_count = cdiv(m, tiles.rows or tiles.block_m) * cdiv(n, tiles.cols or tiles.block_n)
+    grid: tuple[int, ...] = tile_count, product.batch, splits
     target, meeting, scratch = epilogue.viewed(lambda x: x[None]).argument, None, []
     if splits > 1:
         scratch.append(dev.empty((splits, *epilogue.out.shape), product.accumulator, "partials"))
@@ -247,6 +256,7 @@ def _launch(
     span = cdiv(cdiv(k, tiles.block_k), splits) * tiles.block_k
     sizes = a.shape[:-2], m, n, k, span, tiles.band
     options = tiles.options | {"MATH": KERNEL_TYPES[product.math], "SUM": KERNEL_TYPES[product.accumulator]}
+    options |= {"USED_BLOCK_M": tiles.rows, "USED_BLOCK_N": tiles.cols}
     if int4 is None:
         gemm_kernel[grid](a, b, target, meeting, a.strides, b.strides, *sizes, **options)
     else:

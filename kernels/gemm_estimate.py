@@ -19,7 +19,7 @@ class Pipeline:
         self.blocks, self.splits, self.steps = blocks, splits, steps
         self.costs, self.chip, self.product = costs, blocks.chip, blocks.product
         product = self.product
-        m, n = np.minimum(blocks.m, product.m), np.minimum(blocks.n, product.n)
+        m, n = np.minimum(blocks.rows, product.m), np.minimum(blocks.cols, product.n)
         k = ceil_div(product.k * product.taps, steps * splits)  # the mean, since the last step is cut short
         k = np.where(steps * splits * blocks.k > 1.1 * product.k * product.taps, k, blocks.k)
         self.down, self.across = ceil_div(product.m, m), ceil_div(product.n, n)
@@ -49,8 +49,8 @@ class Pipeline:
     def _band(self) -> Any:
         """As many rows of tiles as keep their part of `a` in the cache, and at least a square wave."""
         blocks, product = self.blocks, self.product
-        row_bytes = blocks.m * product.k * product.a.itemsize
-        square = np.sqrt(self.chip.pe.count * blocks.n / blocks.m)
+        row_bytes = blocks.rows * product.k * product.a.itemsize
+        square = np.sqrt(self.chip.pe.count * blocks.cols / blocks.rows)
         most = np.clip(np.maximum(self.chip.cache.size_mib * 2**20 / 3 // row_bytes, square), 1, self.down)
         return ceil_div(self.down, ceil_div(self.down, most.astype(np.int64)))
 
@@ -59,7 +59,7 @@ class Pipeline:
         blocks, product, capacity = self.blocks, self.product, self.chip.cache.size_mib * 2**20
         if not capacity:
             return 1.0, 1.0
-        a_bytes = self.band * blocks.m * product.k * product.a.itemsize
+        a_bytes = self.band * blocks.rows * product.k * product.a.itemsize
         wave_across = np.clip(self.chip.pe.count / self.band, 1, self.across)
         a_uses = np.where(a_bytes < capacity / 2, self.across, wave_across) * product.taps
         b_held = product.k * product.taps * product.n * product.b.itemsize + a_bytes < capacity

@@ -20,6 +20,17 @@ def tile_corner(m: int, n: int, band: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.co
 
 
 @tapein.jit
+def _tile_of_program(m: int, n: int, band: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple:
+    """Its first row and column, and where they stop. A side that is no power of two stops within its block."""
+    first_row, first_col = tile_corner(m, n, band, ROWS, COLS)
+    if ROWS & (ROWS - 1):
+        m = tl.minimum(first_row + ROWS, m)
+    if COLS & (COLS - 1):
+        n = tl.minimum(first_col + COLS, n)
+    return first_row, first_col, m, n
+
+
+@tapein.jit
 def _deliver(
     total: tl.tensor,
     epilogue: Epilogue,
@@ -66,9 +77,16 @@ def gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
+    USED_BLOCK_M: tl.constexpr = None,
+    USED_BLOCK_N: tl.constexpr = None,
 ) -> None:
-    """The grid is tiles x batch x splits. Each split sums `span` of k into an output of its own."""
-    first_row, first_col = tile_corner(m, n, band, BLOCK_M, BLOCK_N)
+    """The grid is tiles x batch x splits. Each split sums `span` of k into an output of its own.
+
+    A tile uses `USED_BLOCK_M` x `USED_BLOCK_N` of its block, or else all of it.
+    """
+    first_row, first_col, m, n = _tile_of_program(
+        m, n, band, USED_BLOCK_M or BLOCK_M, USED_BLOCK_N or BLOCK_N
+    )
     batch, split = unravel(tl.program_id(1).to(tl.int64), batch_shape), tl.program_id(2).to(tl.int64)
     rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
     depth = split * span + tl.arange(0, BLOCK_K)
@@ -109,10 +127,14 @@ def gemm_int4_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
+    USED_BLOCK_M: tl.constexpr = None,
+    USED_BLOCK_N: tl.constexpr = None,
 ) -> None:
     """`gemm_kernel` for `Int4Weights`. Even and odd rows get a dot each, so nothing is interleaved."""
     RUN: tl.constexpr = min(BLOCK_K, GROUP & -GROUP)  # so many rows in a row always share a scale
-    first_row, first_col = tile_corner(m, n, band, BLOCK_M, BLOCK_N)
+    first_row, first_col, m, n = _tile_of_program(
+        m, n, band, USED_BLOCK_M or BLOCK_M, USED_BLOCK_N or BLOCK_N
+    )
     batch, split = unravel(tl.program_id(1).to(tl.int64), batch_shape), tl.program_id(2).to(tl.int64)
     rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)

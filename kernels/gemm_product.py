@@ -52,6 +52,8 @@ class Product:
     finish: Finish = field(default_factory=Finish)
     b_count: int = 1  # matrices like b that each step multiplies, each into a sum of its own
     one_launch: bool = False  # whether the splits of k are added up in the launch that makes them
+    trims: bool = False  # whether the kernel can use only part of a block, and mask the rest
+    step_bytes: int = 0  # of a row of `a`, the most that a step of a short sum takes; 0 is no limit
 
     @property
     def sum_bytes(self) -> int:
@@ -63,10 +65,11 @@ def ceil_div(amount: Any, step: Any) -> Any:
 
 
 class Blocks:
-    """Candidate block sizes, as NumPy columns."""
+    """Candidate block sizes, as NumPy columns. A tile of the result takes `rows` x `cols` of its block."""
 
-    def __init__(self, chip: Chip, product: Product, m: Any, n: Any, k: Any) -> None:
+    def __init__(self, chip: Chip, product: Product, m: Any, n: Any, k: Any, rows: Any, cols: Any) -> None:
         self.chip, self.product, self.m, self.n, self.k = chip, product, m, n, k
+        self.rows, self.cols = rows, cols
         self.tile = m * n
         temporary = product.finish.temporary_bytes
         whole = self.tile * (product.b_count * product.sum_bytes + temporary)
@@ -76,8 +79,10 @@ class Blocks:
             is_crowded & (temporary > 0 and product.finish.sliced), np.minimum(m, _PARTS), 1
         )
 
-    def take(self, rows: Any) -> "Blocks":
-        return Blocks(self.chip, self.product, self.m[rows], self.n[rows], self.k[rows])
+    def take(self, which: Any) -> "Blocks":
+        return Blocks(
+            self.chip, self.product, *(x[which] for x in (self.m, self.n, self.k, self.rows, self.cols))
+        )
 
     def room(self, stages: Any) -> tuple[Any, Any]:
         """Bytes of TCM and of registers that a program needs."""

@@ -17,6 +17,8 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEADERS, _RIVALS = 4, 8  # the best of all, and the best of so many other shapes of tile
 _STEP_TAX = 0.01
 """Steps cost host time, so each doubling of their number must gain this share of the simulated time."""
+_LEAST_TRIMMED_SIDE, _TRIM_TAX = 128, 0.02  # masked blocks are slower to replay
+_MANY_STEPS = 16
 
 
 class Wishes(NamedTuple):
@@ -38,6 +40,8 @@ class Tiles(NamedTuple):
     band: int  # programs sweep this many rows of tiles together, to share operands in the cache
     parts: int  # the sums are finished in this many slices, to save room
     estimate_ns: float
+    rows: int | None = None  # of the block that a tile uses, if not all
+    cols: int | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def rank_tiles(chip: Chip, product: Product, wishes: Wishes | None = None) -> li
 def _ranked(costs: Costs, product: Product, wishes: Wishes) -> tuple[Tiles, ...]:
     table = Candidates(costs, product, wishes)
     order = np.argsort(table.scores, kind="stable")
-    shapes = (table.blocks.m * (_MOST_SIDE + 1) + table.blocks.n) * (_SPLITS[-1] + 1) + table.splits
+    shapes = (table.blocks.rows * (_MOST_SIDE + 1) + table.blocks.cols) * (_SPLITS[-1] + 1) + table.splits
     rivals = order[np.sort(np.unique(shapes[order], return_index=True)[1])[: _LEADERS + _RIVALS]]
     rows = [*dict.fromkeys([*order[:_LEADERS], *rivals])][: _LEADERS + _RIVALS]
     fullness = table.blocks.fullness(np.minimum(table.stages, table.steps))[order]
@@ -91,18 +95,25 @@ class Candidates:
         times_ns = np.where(fits, pipeline.time_ns(depths), np.inf)
         self.stages, self.times_ns = depths[times_ns.argmin(axis=0), 0], times_ns.min(axis=0)
         self.scores = self.times_ns * (1 + _STEP_TAX * np.log2(pipeline.programs * (self.steps + 2.0)))
+        self.scores *= 1 + _TRIM_TAX * (self.blocks.rows * self.blocks.cols < self.blocks.tile)
         self.band = pipeline.band
 
     def tiles(self, row: int) -> Tiles:
         blocks = self.blocks
         columns = blocks.m, blocks.n, blocks.k, self.stages, self.splits, self.band, blocks.parts
-        return Tiles._make([*(int(column[row]) for column in columns), round(float(self.times_ns[row]))])
+        sides = (blocks.rows, blocks.m), (blocks.cols, blocks.n)
+        trimmed = (int(used[row]) if used[row] < whole[row] else None for used, whole in sides)
+        return Tiles._make(
+            [*(int(column[row]) for column in columns), round(float(self.times_ns[row])), *trimmed]
+        )
 
 
 def _fitting_blocks(chip: Chip, product: Product, wishes: Wishes) -> Blocks:
-    limits = (product.m, _MOST_SIDE), (product.n, _MOST_SIDE), (product.k, _MOST_DEPTH, product.b.packing)
-    sides = [[given] if given else powers_of_2(*limit) for given, limit in zip(wishes, limits)]
-    every = Blocks(chip, product, *(column.ravel() for column in np.meshgrid(*sides, indexing="ij")))
+    trims = product.trims and chip.matrix.skips_padding
+    down, across = _sides(product.m, wishes.block_m, trims), _sides(product.n, wishes.block_n, trims)
+    depths = np.array([wishes.block_k] if wishes.block_k else _depths(product))
+    i, j, step = np.indices((len(down), len(across), len(depths))).reshape(3, -1)
+    every = Blocks(chip, product, down[i, 0], across[j, 0], depths[step], down[i, 1], across[j, 1])
     if not every.are_legal()[0]:
         tcm_bytes, register_bytes = every.room(1)
         raise DoesNotFitError(
@@ -114,12 +125,29 @@ def _fitting_blocks(chip: Chip, product: Product, wishes: Wishes) -> Blocks:
     return every.take(kept)
 
 
+def _sides(size: int, given: int | None, trims: bool) -> Any:
+    """A row for each choice along an axis: the block's side, and how much of it a tile uses.
+
+    Blocks are powers of two. Tiles of three quarters of a block can fill the last wave of PEs far better.
+    """
+    blocks = [given] if given else powers_of_2(size, _MOST_SIDE)
+    trimmed = [x for x in blocks if trims and not given and x >= _LEAST_TRIMMED_SIDE and 3 * x // 4 < size]
+    return np.array([(x, x) for x in blocks] + [(x, 3 * x // 4) for x in trimmed])
+
+
+def _depths(product: Product) -> list[int]:
+    """Once a pipeline takes many steps, longer ones hardly change its time, and they spare the host."""
+    depths = list(powers_of_2(product.k, _MOST_DEPTH, product.b.packing))
+    most = max(product.step_bytes // product.a.itemsize, product.k // _MANY_STEPS)
+    return [depth for depth in depths if depth <= most] if product.step_bytes else depths
+
+
 def _with_splits(blocks: Blocks, given: int | None) -> tuple[Blocks, Any]:
     """Each block once for every split that suits it, and the steps along k of each split."""
     product, splits = blocks.product, np.array([given] if given else _SPLITS)[:, None]
     whole = ceil_div(product.k, blocks.k)
     steps = ceil_div(whole, splits)
-    tiles = product.batch * ceil_div(product.m, blocks.m) * ceil_div(product.n, blocks.n)
+    tiles = product.batch * ceil_div(product.m, blocks.rows) * ceil_div(product.n, blocks.cols)
     is_exact = ceil_div(whole, steps) == splits  # no split is left without work
     useful = is_exact & ((splits == splits[0]) | (tiles * splits <= 2 * blocks.chip.pe.count))
     if product.one_launch and not given:  # the splits of a tile must run together, and leave room to add

@@ -142,7 +142,8 @@ def format_launches(launches: "list[LaunchResult]") -> str:
     rows = []
     for name, alike in by_name.items():
         statistics, longest = combine(x.statistics for x in alike), max(alike, key=lambda x: x.time_ns)
-        tiles = " ".join(f"{key}={x}" for key, x in longest.constants.items() if _TILE_SIZE.search(key))
+        sizes = {key: x for key, x in longest.constants.items() if x is not None and _TILE_SIZE.search(key)}
+        tiles = " ".join(f"{key}={x}" for key, x in sizes.items())
         cells = [
             name,
             sum(x.repeat for x in alike),

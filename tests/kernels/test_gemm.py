@@ -216,3 +216,11 @@ def test_rules_split_k_only_where_it_is_long_and_the_output_small():
 
     report = check_intent(RULES, "variant", intent)
     assert report.ok, report
+
+
+def test_the_rules_limit_steps_only_on_a_gpus_pes():
+    def intent(context):
+        return (context["register_kib"] == 256) * (128 if context["tcm_kib"] < 200 else 256)
+
+    report = check_intent(RULES, "step_bytes", intent)
+    assert report.ok, report

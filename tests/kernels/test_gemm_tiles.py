@@ -91,3 +91,34 @@ def test_tiles_suit_the_room_that_resident_tensors_leave():
         return dev.result().time_ns
 
     assert time_ns(4096, 4064) == time_ns(33, 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"m": 380, "n": 760, "k": 300, "bias": True, "residual": True, "activation": "gelu"},
+        {"m": 380, "n": 760, "k": 256, "weight_dtype": "i4"},
+        {"m": 190, "n": 380, "k": 3000},
+    ],
+)
+@pytest.mark.parametrize("launch_overhead_ns", [500, 5000])
+def test_tiles_that_use_part_of_a_block_are_right(options, launch_overhead_ns):
+    overrides = {"matrix.rows": 32, "matrix.cols": 32, "launch_overhead_ns": launch_overhead_ns}
+    result = tapein.run("gemm", overrides=overrides, verify_data=True, **options)
+    assert constants(result)["USED_BLOCK_N"] and result.verified and not result.findings
+
+
+def test_three_quarters_of_a_block_fill_the_pes_where_padding_is_free():
+    # 768 x 768 is 16 tiles of 192 for 16 PEs, but 9 of 256 or 36 of 128.
+    free, paid = (
+        tapein.run("gemm", m=768, n=768, k=4096, overrides={"matrix.skips_padding": x}) for x in (True, False)
+    )
+    assert free.statistics.roofline_share > 0.85
+    assert constants(paid)["USED_BLOCK_M"] is constants(paid)["USED_BLOCK_N"] is None
+
+
+@pytest.mark.parametrize(("chip", "deepest"), [("a100", 64), ("h100", 128)])
+def test_a_gpu_takes_short_steps_along_a_short_sum(chip, deepest):
+    free = {"gemm": {"step_bytes": [{"match": {}, "value": 0}]}}
+    short, long = (tapein.run("gemm", chip, m=16, n=64, k=512, rules=rules) for rules in (None, free))
+    assert constants(short)["BLOCK_K"] <= deepest < constants(long)["BLOCK_K"]
