@@ -11,6 +11,7 @@ from tapein import InputError, Tensor, as_dtype, cdiv, next_power_of_2
 from tapein.estimates import available_chip
 
 from .activations import check_activation
+from .arguments import check_tensors, whole_number
 from .gemm import KERNEL_TYPES, Int4Weights, multiply, operand, resolve_step, sum_partials
 from .gemm_epilogue import Epilogue, output_tensor
 from .gemm_product import Finish, Operand, Product
@@ -55,6 +56,10 @@ def moe(
     Timing alone has no values to route by, and takes `assumed_choices`[tokens, top_k], or seeded ones.
     4-bit weights have the experts' matrices side by side, as in gate[dim, experts x hidden].
     """
+    weights = {"gate": gate, "up": up, "down": down}
+    plain = {key: w for key, w in weights.items() if not isinstance(w, Int4Weights)}
+    check_tensors("moe", {"x": x, "router": router, **plain}, {"residual": residual, "out": out})
+    top_k = whole_number("moe", "top_k", top_k)
     step = resolve_step("moe", x, out, name, precision)
     routing = route(x, router, top_k, step, renormalize, assumed_choices)
     out = run_experts(x, routing, gate, up, down, step, activation, residual, out, name)

@@ -7,6 +7,7 @@ import tapein
 import tapein.language as tl
 from tapein import InputError, Tensor
 
+from .arguments import check_tensors
 from .attention_kernel import Strided, attend, queries_of_program, store_rows
 from .attention_launch import (
     check_operands,
@@ -67,6 +68,7 @@ def paged_attention(
     has `lengths[b]` tokens, the new ones included, and token t lies in page `block_table[b, t // page_size]`.
     """
     check_operands("paged_attention", q, k_pages, v_pages)
+    check_tensors("paged_attention", {"block_table": block_table, "lengths": lengths}, {"out": out})
     batch, page_size = q.shape[0], k_pages.shape[2]
     for label, x, ndim in (("block_table", block_table, 2), ("lengths", lengths, 1)):
         if x.ndim != ndim or len(x) != batch or x.dtype not in ("i32", "i64"):

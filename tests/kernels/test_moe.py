@@ -97,3 +97,19 @@ def test_a_planted_fault_fails(monkeypatch, tmp_path, kernel, right, wrong):
 def test_bad_arguments(options, message):
     with pytest.raises(tapein.InputError, match=message):
         moe(*layer(tapein.Device()), **options)
+
+
+@pytest.mark.parametrize("wrong", ["router", "down", "residual"])
+def test_a_host_array_is_refused_by_name(wrong):
+    dev = tapein.Device()
+    shapes = {
+        "x": (4, 8),
+        "router": (8, 2),
+        "gate": (2, 8, 8),
+        "up": (2, 8, 8),
+        "down": (2, 8, 8),
+        "residual": (4, 8),
+    }
+    given = {key: np.zeros(shape) if key == wrong else dev.random(shape) for key, shape in shapes.items()}
+    with pytest.raises(tapein.InputError, match=f"{wrong} must be a device tensor"):
+        moe(**given)

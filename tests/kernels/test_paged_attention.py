@@ -82,3 +82,10 @@ def test_a_planted_fault_fails(monkeypatch, tmp_path, right, wrong):
         monkeypatch, tmp_path, "paged_attention.paged_attention_kernel", "paged_attention", right, wrong
     )
     assert tapein.run("paged_attention", verify_data=True, **SMALL).verified is False
+
+
+def test_a_list_for_a_block_table_is_refused_by_name():
+    dev = tapein.Device()
+    q, pages = dev.random((1, 1, 1, 8)), dev.random((2, 1, 4, 8))
+    with pytest.raises(tapein.InputError, match="block_table must be a device tensor"):
+        paged_attention(q, pages, pages, [[0, 1]], dev.zeros(1, "i32"))
