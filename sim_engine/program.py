@@ -61,6 +61,7 @@ class Op:
     extents: tuple[Array, ...] = ()  # a dot's unmasked m, n and k, as columns
     after: tuple[tuple[int, int], ...] = ()  # (program, op) that reached the same cells just before
     overflow: Site | None = None  # where integer arithmetic wrapped on its way to this op's address
+    masking: tuple[int, ...] = ()  # those of `steers` that went into the mask
 
     @property
     def has_value(self) -> bool:

@@ -1,5 +1,6 @@
 """The `uninitialized_read` and `unwritten_output` checks: which bytes of each `empty` tensor are written."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,8 +26,7 @@ _Read = tuple[Use, int, int]
 class UnwrittenLoads:
     """The loads of one launch that meet unwritten bytes of a buffer. A replay may show that it discards those lanes."""
 
-    buffer: Buffer
-    unwritten: ByteSet
+    unwritten: dict[int, ByteSet]  # by the id of a load, since the launch may write between two loads
     findings: list[Finding]
     are_used: bool = True
 
@@ -160,43 +160,49 @@ class InitializationCheck:
                 doubtful.setdefault(use.op.site, []).append(use)
         if not doubtful:
             return
-        buffer = reads[0].access.tensor.buffer
         if writes:
             suspects = [use for alike in doubtful.values() for use in alike]
             stale, unwritten = self._read_before_written(launch, suspects, writes, written)
         else:
             stale = [gap for alike in doubtful.values() if (gap := self._first_gap(alike, written))]
-            unwritten = written.known.complement(buffer.nbytes)
+            gaps = written.known.complement(reads[0].access.tensor.buffer.nbytes)
+            unwritten = {id(use.op): gaps for alike in doubtful.values() for use in alike}
         findings = [_finding(launch, *read) for read in stale]
         if any(_is_sure_to_matter(use) for use, _, _ in stale):
             self._findings += findings
         elif stale:
-            self._loads.append(UnwrittenLoads(buffer, unwritten, findings))
+            self._loads.append(UnwrittenLoads(unwritten, findings))
 
     def _read_before_written(
         self, launch: Launch, reads: list[Use], writes: list[Use], written: _Written
-    ) -> tuple[list[_Read], ByteSet]:
-        """A read of each template that is the first to touch unwritten bytes, and all such bytes."""
+    ) -> tuple[list[_Read], dict[int, ByteSet]]:
+        """A read of each template that comes before any write to its bytes, and all such bytes of each."""
         uses = sorted({id(use): use for use in (*reads, *writes)}.values(), key=lambda use: use.index)
         if sum(use.run_count() for use in uses) > MOST_RUNS:
             self._give_up(uses[0])
-            return [], ByteSet.of([], [])
+            return [], {}
         touches, cuts = Touches.of(uses, launch), [written.known.starts, written.known.stops]
         suspects = set(map(id, reads))
         is_read = np.array([id(use) in suspects for use in uses])[touches.use]
-        found, starts = [], []
+        is_write = np.array([use.op.writes_memory for use in uses])[touches.use]
+        found, starts = [], defaultdict(list)
         for byte, access in touches.pieces(cuts):
-            # Only the first access to a piece can find it unwritten, or else an earlier read did too.
-            first = np.r_[True, byte[1:] != byte[:-1]] & is_read[access]
-            stale = np.flatnonzero(first & ~written.known.contains(byte))
-            starts.append(byte[stale])
-            for position in stale[np.unique(touches.use[access[stale]], return_index=True)[1]].tolist():
-                touch = access[position]
-                found.append((uses[touches.use[touch]], int(touches.program[touch]), int(byte[position])))
+            writes_before = np.cumsum(is_write[access]) - is_write[access]
+            is_early = writes_before == writes_before[np.searchsorted(byte, byte)]
+            stale = np.flatnonzero(is_early & is_read[access] & ~written.known.contains(byte))
+            stale = stale[np.argsort(touches.use[access[stale]], kind="stable")]
+            templates, firsts = np.unique(touches.use[access[stale]], return_index=True)
+            for template, positions in zip(templates.tolist(), np.split(stale, firsts[1:])):
+                use, first = uses[template], positions[0]
+                found.append((use, int(touches.program[access[first]]), int(byte[first])))
+                starts[id(use.op)].append(byte[positions])
         if not found:
-            return [], ByteSet.of([], [])
+            return [], {}
         edges = touches.edges(cuts)
-        return found, ByteSet.of(starts, [edges[np.searchsorted(edges, x) + 1] for x in starts])
+        return found, {
+            load: ByteSet.of(parts, [edges[np.searchsorted(edges, x) + 1] for x in parts])
+            for load, parts in starts.items()
+        }
 
     def _first_gap(self, uses: list[Use], written: _Written) -> _Read | None:
         budget = MOST_RUNS

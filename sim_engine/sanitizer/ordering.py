@@ -48,9 +48,9 @@ def _events(launch: Launch, strict: bool) -> list[_Event]:
             if not (op.is_sync or takes_turns):
                 continue
             times = (timing.end_ps if op.name == "wait" else timing.start_ps)[:, index].tolist()
-            acquires = (op.name == "wait" or index in needed) and (
-                not strict or op.attrs.get("acquires", True)
-            )
+            acquires = op.name == "wait" or index in needed
+            if strict:  # an atomic whose result is unused is still a fence, as after a relaxed spin
+                acquires = (acquires or op.name == "atomic") and op.attrs.get("acquires", True)
             releases = op.name in ("signal", "atomic") and (not strict or op.attrs.get("releases", True))
             for row, program in enumerate(group.programs.tolist()):
                 amount = amount_of(op, row) if op.is_sync else 0

@@ -89,9 +89,9 @@ class LaneFlow:
             if source not in op.guards:
                 assert op.access is not None
                 access = op.access.select(self.rows)
-                programs = steered_programs(
-                    lanes, _unmasked_by(lanes, self.ops[source], access) if self.wary else access
-                )
+                if self.wary and source in op.masking:
+                    access = _unmasked_by(lanes, self.ops[source], access)
+                programs = steered_programs(lanes, access)
                 self.reached(cause, f"steers the {op.name} at line {op.site.line}", programs)
             elif lanes.ndim == 1:
                 self.reached(cause, f"decides whether line {op.site.line} runs", lanes)

@@ -44,7 +44,7 @@ class ValueChecks(Watcher):
     def must_see(self, op: Op) -> bool:
         assert op.access is not None
         has_undefined_lanes = op.access.mask is not None and not op.operands
-        return has_undefined_lanes or any(loads.buffer is op.access.tensor.buffer for loads in self.unwritten)
+        return has_undefined_lanes or any(id(op) in loads.unwritten for loads in self.unwritten)
 
     def watch(self, group: Group, rows: slice) -> Watch:
         return _ProgramsWatch(self, group, rows).see
@@ -118,10 +118,10 @@ class _ProgramsWatch:
             if loads.are_used:
                 continue
             flow.follow(index, op, operands)
-            if op.name == "load" and op.access is not None and op.access.tensor.buffer is loads.buffer:
+            if op.access is not None and (unwritten := loads.unwritten.get(id(op))):
                 elements, active = op.access.select(self.rows).lanes(self.count)
                 ends = (elements * op.dtype.itemsize + byte for byte in (0, op.dtype.itemsize - 1))
-                flow.begin(index, op, active & np.logical_or(*map(loads.unwritten.contains, ends)))
+                flow.begin(index, op, active & np.logical_or(*map(unwritten.contains, ends)))
 
     def _trace_origins(self, index: int, op: Op, operands: list[Array], value: Array, flagged: bool) -> None:
         inherited = [self.origins[x.source] for x in op.operands if x.source in self.origins]

@@ -27,6 +27,7 @@ class Node:
         "from_memory",
         "guards",
         "label",
+        "masking",
         "name",
         "number",
         "overflow",
@@ -40,6 +41,7 @@ class Node:
     access: Access
     address: tuple["Node", ...]  # the offsets and the mask
     steers: tuple["Node", ...]  # the loaded values inside them
+    masking: tuple["Node", ...]  # those inside the mask
     overflow: Site | None
 
     def __init__(

@@ -35,6 +35,8 @@ def lower(nodes: list[Node], evaluate: Evaluator) -> tuple[list[Op], dict[Node, 
         if node.name in TRANSFERS:
             op.access, op.overflow = node.access, node.overflow
             op.steers = tuple([indices[_under_views(leaf)] for leaf in node.steers])
+            if node.masking:
+                op.masking = tuple([indices[_under_views(leaf)] for leaf in node.masking])
         if node in steering:
             op.steered = evaluate(node)
         op.extents = extents.get(node, ())

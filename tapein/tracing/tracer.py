@@ -211,9 +211,8 @@ class Tracer:
         node.from_memory = True
         node.access = self._access(tensor, dtype, shape, index, condition)
         node.address = (offsets,) if mask is None else (offsets, mask)
-        node.steers = index.steers + tuple(
-            x for x in (condition.steers if condition else ()) if x not in index.steers
-        )
+        node.masking = condition.steers if condition else ()
+        node.steers = index.steers + tuple(x for x in node.masking if x not in index.steers)
         node.overflow = None
         for site, wrapped in index.wraps:
             if node.overflow is None and (wrapped & node.access.lanes(len(self.programs))[1]).any():

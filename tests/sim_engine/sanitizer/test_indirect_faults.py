@@ -77,6 +77,28 @@ def test_unwritten_lanes_may_be_loaded_and_discarded(use, is_fault):
     assert findings(HALF, "v = tl.load(blank + i)", use) == [("uninitialized_read", "error", 5)] * is_fault
 
 
+@pytest.mark.parametrize(("fresh", "is_fault"), [("k == 0", False), ("k == 1", True)])
+def test_an_accumulator_that_discards_its_first_load(fresh, is_fault):
+    loop = f"for k in range(3): tl.store(blank + i, 1 + tl.where({fresh}, 0, tl.load(blank + i)))"
+    assert findings(loop) == [("uninitialized_read", "error", 4)] * is_fault
+
+
+def test_a_discarded_load_does_not_excuse_the_next():
+    first = "tl.store(out + i, tl.where(i < 0, tl.load(blank + i), 0))"
+    assert ("uninitialized_read", "error", 5) in findings(first, "tl.store(blank + i, tl.load(blank + i))")
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_fault"),
+    [("i < 0", False), ("tl.program_id(0) > 0", False), ("i < 1", True), ("i < page", True)],
+)
+def test_an_unwritten_page_number_whose_page_is_masked(mask, is_fault):
+    use = f"tl.store(out + i, tl.load(x + 4 * page + i, mask={mask}, other=0))"
+    assert (
+        findings("page = tl.load(blank).to(tl.int32)", use) == [("uninitialized_read", "error", 4)] * is_fault
+    )
+
+
 def test_an_exchange_reads_only_if_its_result_is_used():
     assert findings("tl.atomic_xchg(blank, 1)") == []
     assert findings("tl.store(out, tl.atomic_xchg(blank, 1))") == [("uninitialized_read", "error", 4)]
@@ -131,6 +153,14 @@ def test_lanes_of_one_store_that_meet(store, collides):
 def test_a_lock_must_acquire_and_release(taking, giving, is_weak):
     lines = f"while tl.atomic_cas(ids, 0, 1, {taking}) == 1: pass", "tl.store(out, tl.load(out) + 1)"
     assert findings(*lines, f"tl.atomic_xchg(ids, 0, {giving})", grid=3) == [("race", "warning", 5)] * is_weak
+
+
+def test_a_relaxed_spin_may_acquire_afterwards():
+    spin, fence = (
+        "while tl.atomic_cas(ids, 0, 1, sem='relaxed') == 1: pass",
+        "tl.atomic_add(ids, 0, sem='acquire')",
+    )
+    assert findings(spin, fence, "tl.store(out, tl.load(out) + 1)", "tl.atomic_xchg(ids, 0)", grid=3) == []
 
 
 def test_a_lost_update_is_not_also_called_harmless():
