@@ -111,12 +111,15 @@ class Auditor:
             self._try_other_shapes(first)
         if (
             report.ok
-            and returns_an_input(first.calls[0])
+            and (self.judge.doubts or returns_an_input(first.calls[0]))
             and (case := variations.widened(self.reference, first.case))
         ):
+            self.judge.doubts.clear()
             report.failures += self._try(case).failures
-        elif report.ok:
+        elif report.ok and not self.judge.doubts:
             self._note_weak_inputs(first.case)
+        if report.ok:
+            report.failures += self.judge.doubts[:1]
 
     def _note_weak_inputs(self, case: Case) -> None:
         """The candidate is right for the task as it is set, so these are for the task's author."""

@@ -56,14 +56,11 @@ class HostWork:
         self.outputs = [self._behind(key) for key in calls[0].output_keys]
 
     def failures(self) -> Iterator[Finding]:
-        for number, output in enumerate(self.outputs):
+        for output in self.outputs:
             for key in output.foreign:
                 yield self._blame(key, output)
-            for key in output.rearranged:
-                if not output.flow.is_computed or self._is_already_output(key, number):
-                    message = f"its kernels only copy, and the host rearranges or casts '{key.name}'."
-                    yield failure("host_work_instead", message)
-                    break
+            if output.rearranged and not output.flow.is_computed:
+                yield _only_copies(output.rearranged[0])
         if any(output.foreign for output in self.outputs):
             return
         first, *others = (call.question.answers for call in self.calls)
@@ -72,6 +69,11 @@ class HostWork:
             yield failure("host_work_instead", f"no kernel wrote what it returns{self._unlaunched}.")
         elif varies and not any(output.flow.from_inputs for output in self.outputs):
             yield failure("host_work_instead", "no simulated op leads from an input to an output.")
+
+    def doubts(self) -> Iterator[Finding]:
+        """Failures, unless other values show that the kernels' arithmetic does change the host's copy."""
+        for number, output in enumerate(self.outputs):
+            yield from (_only_copies(x) for x in output.rearranged if self._is_already_output(x, number))
 
     def _is_already_output(self, key: Key, number: int) -> bool:
         """Whether the host's copy of the inputs is the answer, and arithmetic such as `* 1` only hands it on."""
@@ -190,6 +192,12 @@ class HostWork:
                     sources.append(_Source(arrays, key))
         inputs = zip(*(call.question.inputs.arrays for call in calls))
         return [*sources, *(_Source(list(arrays)) for arrays in inputs)]
+
+
+def _only_copies(key: Key) -> Finding:
+    return failure(
+        "host_work_instead", f"its kernels only copy, and the host rearranges or casts '{key.name}'."
+    )
 
 
 def _written(snapshot: Snapshot) -> Plain:

@@ -29,6 +29,7 @@ class Judge:
     rtol: float | None = None
     atol: float | None = None
     notes: dict[str, None] = field(default_factory=dict)
+    doubts: list[Finding] = field(default_factory=list)  # for wider values to settle
     _earlier: list[tuple[list[Plain], list[Plain], int]] = field(default_factory=list)
 
     def judge_call(self, call: Call, case: Case) -> list[Finding]:
@@ -51,6 +52,7 @@ class Judge:
             ]
         host_work = HostWork(calls)
         found += host_work.failures()
+        self.doubts += host_work.doubts()
         for output, provenance, answer in zip(calls[0].outputs, host_work.outputs, calls[0].question.answers):
             found += _lowered(output, provenance, self._declared(calls[0], answer))
             for key in provenance.rearranged:

@@ -46,6 +46,7 @@ def test_inputs_that_hide_a_part_of_the_task_are_noted(audit, name, answer, note
         ("compiled_op", MATRIX, "2 * x", ""),
         ("multiplies_by_one", f"{MATRIX}.T", "x.clone()", ""),
         ("transposes_on_host", MATRIX, "x.T", "host_work_instead"),
+        ("rectifies_a_transpose", "torch.rand(12, 20)", "x.T.relu()", ""),
         ("relu_after", MATRIX, "2 * x.relu()", "host_work_after"),
         ("on_stream", MATRIX, "2 * x", "other_stream"),
         ("in_half", MATRIX, "2 * x", "wrong_output lower_precision"),

@@ -100,3 +100,15 @@ def transposes_on_host(x):
 
 def stores_zeros(x):
     return doubles(torch.zeros_like(x))
+
+
+@triton.jit
+def rectify(x, n):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(x + i, tl.maximum(tl.load(x + i, mask=i < n), 0), mask=i < n)
+
+
+def rectifies_a_transpose(x):
+    y = x.T.contiguous()
+    rectify[(triton.cdiv(y.numel(), 64),)](y, y.numel())
+    return y
