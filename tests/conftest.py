@@ -1,3 +1,4 @@
+import gc
 import math
 import random
 import sys
@@ -12,6 +13,12 @@ from tapein.cli.main import main
 # Hugging Face has a package named `kernels`, which transformers imports. Our folder must not hide it.
 _TESTS = Path(__file__).resolve().parent
 sys.path.sort(key=lambda entry: Path(entry).resolve() in (_TESTS.parent, _TESTS))
+
+
+def pytest_collection_finish():
+    """Collecting imports torch and its kin, whose objects would slow every later search for garbage."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
