@@ -4,14 +4,15 @@ They also see whether racing stores agree, and whether unwritten elements that w
 """
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from ..dtypes import F8E5M2, F16
 from ..findings import Finding
 from ..op_log import Launch
-from ..ops import OPS
+from ..ops import OPS, apply_views
 from ..program import Group, Op, Site
 from ..replay.watching import Watch, Watcher
 from ..rounding import Array, encode
@@ -21,8 +22,14 @@ from .initialization import UnwrittenLoads
 from .races import Race
 from .undefined_lanes import CAUSES, LaneFlow, left_undefined, reaches_store, unmasked_lanes
 
-Origins = tuple[Op | None, Op | None]
-"""The first op behind a value that made a NaN, and the first that made an infinity."""
+_TESTS = np.isnan, np.isinf
+
+
+class Origin(NamedTuple):
+    """The first op behind a value that made a NaN or an infinity, and the lanes that hold what ops made."""
+
+    op: Op
+    lanes: Array
 
 
 class ValueChecks(Watcher):
@@ -93,7 +100,7 @@ class _ProgramsWatch:
             (loads, LaneFlow(group.ops, rows, partial(_note_use, loads), wary=True))
             for loads in checks.unwritten
         ]
-        self.origins: dict[int, Origins] = {}
+        self.origins: dict[int, tuple[Origin | None, Origin | None]] = {}  # as in `_TESTS`
         self.infinities_behind: dict[int, Op] = {}  # by the id of an op that made a NaN of them
 
     def see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
@@ -124,21 +131,32 @@ class _ProgramsWatch:
                 flow.begin(index, op, active & np.logical_or(*map(unwritten.contains, ends)))
 
     def _trace_origins(self, index: int, op: Op, operands: list[Array], value: Array, flagged: bool) -> None:
-        inherited = [self.origins[x.source] for x in op.operands if x.source in self.origins]
-        if not (inherited or flagged) or np.isfinite(value).all():
+        if not (flagged or any(x.source in self.origins for x in op.operands)) or np.isfinite(value).all():
             return
-        origins = []
-        for kind, test in enumerate((np.isnan, np.isinf)):
-            origin = next((found[kind] for found in inherited if found[kind]), None)
-            bad = test(value)
-            if not bad.any():
-                origin = None
-            elif origin is None and flagged and _is_new(bad, [test(x) for x in operands], op):
-                origin = op
-            origins.append(origin)
-        if origins[0] is op and (infinity := next((found[1] for found in inherited if found[1]), None)):
-            self.infinities_behind[id(op)] = infinity
-        self.origins[index] = origins[0], origins[1]
+        nan, infinity = (self._origin(kind, op, operands, value, flagged) for kind in (0, 1))
+        self.origins[index] = nan, infinity
+        if nan and nan.op is op:
+            for source in op.sources:
+                if source in self.origins and (given := self.origins[source][1]):
+                    self.infinities_behind.setdefault(id(op), given.op)
+
+    def _origin(self, kind: int, op: Op, operands: list[Array], value: Array, flagged: bool) -> Origin | None:
+        """Lane by lane, since a kernel may discard an infinity that it made and store a deliberate one."""
+        test = _TESTS[kind]
+        bad = np.broadcast_to(test(value), (self.count, *op.shape))
+        if not bad.any():
+            return None
+        causes = []
+        for number, operand in enumerate(op.operands):
+            if operand.source in self.origins and (origin := self.origins[operand.source][kind]):
+                lanes = bad & apply_views(origin.lanes, operand.views) if OPS[op.name].elementwise else bad
+                if op.name == "where":
+                    lanes = lanes & (operands[0] == (number == 1))
+                causes.append(Origin(origin.op, lanes))
+        if flagged:
+            causes.append(Origin(op, _new_lanes(bad, [test(x) for x in operands], op)))
+        causes = [cause for cause in causes if cause.lanes.any()]
+        return Origin(causes[0].op, reduce(np.logical_or, (x.lanes for x in causes))) if causes else None
 
     def _see_write(self, op: Op, values: Array) -> None:
         assert op.access is not None
@@ -153,14 +171,13 @@ class _ProgramsWatch:
         if racing:
             lanes = access.lanes(self.count)[0][active], np.broadcast_to(values, active.shape)[active]
             self.checks.compare_stores(op, int(self.programs[0]), *lanes)
-        for origin, test, name in zip(
-            self.origins.get(source, ()), (np.isnan, np.isinf), ("a NaN", "an infinity")
-        ):
+        for origin, name in zip(self.origins.get(source, ()), ("a NaN", "an infinity")):
             if origin is not None:
-                message = f"this {origin.name} first makes {name}, which {reaches_store(op)}."
-                if test is np.isnan and (infinity := self.infinities_behind.get(id(origin))):
+                message = f"this {origin.op.name} first makes {name}, which {reaches_store(op)}."
+                if name == "a NaN" and (infinity := self.infinities_behind.get(id(origin.op))):
                     message += f" It is given an infinity that the {infinity.name} at line {infinity.site.line} made."
-                self.checks.warn_if(self.programs, test(values) & active, "non_finite", origin, message)
+                stored = apply_views(origin.lanes, op.operands[-1].views) & active
+                self.checks.warn_if(self.programs, stored, "non_finite", origin.op, message)
 
 
 def _note_use(loads: UnwrittenLoads, cause: Op, effect: str, lanes: Array) -> None:
@@ -168,10 +185,10 @@ def _note_use(loads: UnwrittenLoads, cause: Op, effect: str, lanes: Array) -> No
         loads.are_used = True
 
 
-def _is_new(bad: Array, bad_operands: list[Array], op: Op) -> bool:
-    """Whether the op made such lanes, and did not merely pass on those of its inputs."""
+def _new_lanes(bad: Array, bad_operands: list[Array], op: Op) -> Array:
+    """Those that the op made, and did not merely pass on from its inputs."""
     if not OPS[op.name].elementwise:
-        return not any(lanes.any() for lanes in bad_operands)
+        return bad & (not any(lanes.any() for lanes in bad_operands))
     for lanes in bad_operands:
         bad = bad & ~lanes
-    return bool(bad.any())
+    return bad

@@ -165,3 +165,21 @@ def test_a_relaxed_spin_may_acquire_afterwards():
 
 def test_a_lost_update_is_not_also_called_harmless():
     assert findings("tl.store(out, tl.load(out) + 1)", grid=2) == [("race", "error", 4)]
+
+
+@pytest.mark.parametrize(
+    ("value", "is_fault"),
+    [
+        ("tl.where(v > 0, tl.log(v), -float('inf'))", False),
+        ("tl.where(v == 0, float('inf'), 1 + tl.log(v))", False),
+        ("tl.where(v > 1, tl.log(v), -float('inf'))", False),
+        ("tl.where(v != 1, tl.log(v), -float('inf'))", True),
+        ("tl.where(v > 0, tl.sqrt(v - 1), float('nan'))", False),
+        ("tl.where(v < 3, tl.sqrt(v - 1), float('nan'))", True),
+        ("tl.where(i < 3, tl.flip(tl.log(v), 0), -float('inf'))", False),
+        ("tl.where(i > 0, tl.flip(tl.log(v), 0), -float('inf'))", True),
+    ],
+)
+def test_a_guard_may_put_its_own_infinity_in_place_of_one_that_was_made(value, is_fault):
+    found = findings("v = tl.load(ids + i).to(tl.float32)", f"tl.store(out + i, {value})")
+    assert found == [("non_finite", "warning", 5)] * is_fault
