@@ -1,10 +1,12 @@
 """The `colliding_lanes` check: lanes of one store that meet at an element. A GPU keeps any one of them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..access import Access
+from ..dtypes import BOOL
 from ..program import Group, Op
 from ..rounding import Array
 from ..runs import active_lanes, traffic
@@ -29,7 +31,8 @@ def find_collision(group: Group, rows: slice, store: Op, values: Array) -> tuple
     row, cells, stored = row[order], cells[order], stored[order]
     lost = (row[1:] == row[:-1]) & (cells[1:] == cells[:-1])
     if not _updates(group, store):  # an update is lost even where the results are equal, as in counting
-        lost &= (stored[1:] != stored[:-1]) & (stored[1:] == stored[1:])
+        is_number = stored == stored
+        lost &= (stored[1:] != stored[:-1]) & (is_number[1:] | is_number[:-1])
     if not lost.any():
         return None
     first = int(lost.argmax())
@@ -55,12 +58,17 @@ def _may_collide(access: Access, count: int) -> bool:
 
 
 def _updates(group: Group, store: Op) -> bool:
-    """Whether it scatters a sum of what was gathered from the same tensor by the same indices."""
+    """Whether it scatters a sum of what was gathered from the same tensor by the same indices.
+
+    Lanes that only wrap around a loaded row, or stop at a loaded length, repeat one update on purpose.
+    """
     assert store.access is not None
+    if not any(math.prod(group.ops[x].shape) > 1 and group.ops[x].dtype is not BOOL for x in store.steers):
+        return False
     source = store.operands[0].source
     while source >= 0 and group.ops[source].name == "cast":
         source = group.ops[source].operands[0].source
-    if not store.steers or source < 0 or group.ops[source].name not in ("add", "sub"):
+    if source < 0 or group.ops[source].name not in ("add", "sub"):
         return False
     terms = (group.ops[term] for term in group.ops[source].sources)
     return any(
