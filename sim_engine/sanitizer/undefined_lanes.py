@@ -21,6 +21,7 @@ CAUSES = {
         "a masked lane of this load has no defined value",
         "Give the load other=, or padding_option= for a block pointer",
     ),
+    "atomic": ("a masked lane of this atomic returns no defined value", "Discard it with tl.where"),
     "gather": ("an index of this gather is out of range", "Clamp the index"),
     **dict.fromkeys(
         ("idiv", "rem"), ("a lane here divides an integer by zero", "Guard the divisor with tl.where")
@@ -36,7 +37,8 @@ CAUSES = {
 def left_undefined(op: Op, operands: list[Array], rows: slice, flagged: bool) -> Array | None:
     """The lanes that one of `CAUSES` leaves undefined, whether or not its operands are defined."""
     if op.access is not None:
-        return None if op.operands else masked_lanes(op.access.select(rows), rows.stop - rows.start)
+        has_other = op.name == "load" and op.operands
+        return None if has_other else masked_lanes(op.access.select(rows), rows.stop - rows.start)
     if op.name in ("idiv", "rem"):
         return operands[1] == 0 if flagged and not op.dtype.is_float else None
     stop = op.operands[0].shape[op.attrs["axis"]] if op.name == "gather" else 8 * op.dtype.itemsize
@@ -73,9 +75,10 @@ class LaneFlow:
         if op.access is None:
             if op.has_value and (found := spread(op, operands, self.undefined, self.count)):
                 self.undefined[index] = found
-        elif (last := op.operands[-1]).source in self.undefined:
-            lanes, cause = self.undefined[last.source]
-            lanes, access = apply_views(lanes, last.views), op.access.select(self.rows)
+            return
+        for operand in (x for x in op.operands if x.source in self.undefined):
+            lanes, cause = self.undefined[operand.source]
+            lanes, access = apply_views(lanes, operand.views), op.access.select(self.rows)
             if op.name != "load":
                 self.reached(cause, reaches_store(op), lanes & unmasked_lanes(access, self.count))
             elif (masked := masked_lanes(access, self.count)) is not None:  # they take `other`
@@ -143,7 +146,9 @@ def steered_programs(undefined: Array, access: Access) -> Array:
         if [active.shape[axis] for axis in axes] == sizes:
             used = np.moveaxis(active, axes, range(1, len(axes) + 1)).reshape(count, math.prod(sizes), -1)
             verdicts.append((used.any(2) & undefined.reshape(count, -1)).any(1))
-    return np.logical_and.reduce(verdicts) if verdicts else np.zeros(count, bool)
+    if not verdicts:  # it was reshaped, so any of its lanes may be anywhere
+        verdicts = [undefined.reshape(count, -1).any(1), active.reshape(count, -1).all(1)]
+    return np.logical_and.reduce(verdicts)
 
 
 def spread(op: Op, operands: list[Array], undefined: dict[int, Undefined], count: int) -> Undefined | None:

@@ -4,7 +4,7 @@ They also see whether racing stores agree, and whether unwritten elements that w
 """
 
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..program import Group, Op, Site
 from ..replay.watching import Watch, Watcher
 from ..rounding import Array, encode
 from ..tensors import Buffer
+from ..uses import needed_values
 from .collisions import find_collision
 from .initialization import UnwrittenLoads
 from .races import Race
@@ -103,10 +104,15 @@ class _ProgramsWatch:
         self.origins: dict[int, tuple[Origin | None, Origin | None]] = {}  # as in `_TESTS`
         self.infinities_behind: dict[int, Op] = {}  # by the id of an op that made a NaN of them
 
+    @cached_property
+    def needed(self) -> set[int]:
+        return needed_values(self.group)
+
     def see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
         if self.lanes.undefined:
             self.lanes.follow(index, op, operands)
-        if op.name in CAUSES and (lanes := left_undefined(op, operands, self.rows, flagged)) is not None:
+        may_begin = op.name in CAUSES and (op.name != "atomic" or index in self.needed)
+        if may_begin and (lanes := left_undefined(op, operands, self.rows, flagged)) is not None:
             self.lanes.begin(index, op, lanes)
         if self.unwritten:
             self._follow_unwritten(index, op, operands)

@@ -29,6 +29,8 @@ ROWS = "x + 4 * j[:, None] + i[None, :]"
         ("tl.store(out + i, 1, mask=(j == 0) & (i < 3))", []),
         (f"tl.store(out + i, tl.sum(tl.load({ROWS}), 0))", UNDEFINED),
         (f"tl.store(out + i, tl.sum(tl.load({ROWS}, mask=i[:, None] < 3, other=0), 0))", []),
+        (f"tl.store(out + tl.arange(0, 16), tl.load(({ROWS}).reshape(16)))", UNDEFINED),
+        ("tl.atomic_cas(ids + i, j, i)", UNDEFINED),
         ("for _ in range(tl.sum(j)): tl.store(out, 1)", UNDEFINED),
         ("for _ in range(tl.sum(tl.where(i < 3, j, 0))): tl.store(out, 1)", []),
         ("tl.store(out + i, tl.load(ids + i, mask=i < 2, other=j))", UNDEFINED),
@@ -112,6 +114,7 @@ def test_an_exchange_reads_only_if_its_result_is_used():
         ("1 << (j * 11)", "j < 3"),
         ("8 >> (j - 1)", "j > 0"),
         ("tl.gather(j, j + 1, 0)", "j < 3"),
+        ("tl.atomic_add(x + i, 1, mask=j < 3)", "j < 3"),
     ],
 )
 def test_arithmetic_with_no_defined_result(value, defined):
