@@ -131,18 +131,19 @@ class HostWork:
         if len({len(snapshot.by_host) for snapshot in snapshots}) > 1:
             return foreign if any(snapshot.by_host.any() for snapshot in snapshots) else Provenance()
         by_host = np.logical_or.reduce([snapshot.by_host for snapshot in snapshots])
-        held = [_without_addresses(x.stored[by_host], call) for x, call in zip(snapshots, calls)]
+        whole = _as_the_host_left(snapshots)
+        held = [_without_addresses(x[by_host], call) for x, call in zip(whole, calls)]
         varies = np.logical_or.reduce([copies.bits_of(x) != copies.bits_of(held[0]) for x in held])
         if not varies.any():
             return foreign if any(snapshot.overwritten for snapshot in snapshots) else Provenance()
         # Constants may pad what a kernel reads. Among the elements of a result, they are the host's work.
         wanted = np.ones_like(varies) if key.role == "returned" else varies
         dtype, sources = snapshots[0].dtype, self._sources(key, calls)
-        if found := self._as_copy(key, snapshots, held, wanted, sources):
+        if found := self._as_copy(key, dtype, whole, held, wanted, sources):
             return found
         for narrow in (F16, BF16, F8E4M3, F8E5M2) if dtype.is_float else ():
             if narrow.epsilon > dtype.epsilon and (
-                found := self._as_copy(key, snapshots, held, wanted, sources, narrow)
+                found := self._as_copy(key, dtype, whole, held, wanted, sources, narrow)
             ):
                 return found.joined(Provenance(rounded=((key, narrow),)))
         return foreign
@@ -150,13 +151,13 @@ class HostWork:
     def _as_copy(
         self,
         key: Key,
-        snapshots: list[Snapshot],
+        dtype: DType,
+        whole: list[Array],
         held: list[Array],
         wanted: Array,
         sources: list[_Source],
         through: DType | None = None,
     ) -> Provenance | None:
-        dtype, whole = snapshots[0].dtype, [snapshot.stored for snapshot in snapshots]
         cast = [(x, stored) for x in sources if (stored := copies.as_held(x.arrays, dtype, through))]
         rearranged = Provenance(rearranged=(key,))
         for source, stored in cast:
@@ -198,6 +199,12 @@ def _only_copies(key: Key) -> Finding:
     return failure(
         "host_work_instead", f"its kernels only copy, and the host rearranges or casts '{key.name}'."
     )
+
+
+def _as_the_host_left(snapshots: list[Snapshot]) -> list[Array]:
+    """A scatter covers other elements in each call, so the host's part is judged with the kernels' taken off."""
+    layers = [x.elements_of(x.beneath) for x in snapshots if x.beneath is not None]
+    return layers if len(layers) == len(snapshots) else [x.stored for x in snapshots]
 
 
 def _written(snapshot: Snapshot) -> Plain:

@@ -64,17 +64,22 @@ class Snapshot:
     op: Op | None = None
     overwritten: bool = False  # the host has changed what a kernel wrote
     by_kernel: bool = False
+    beneath: Array | None = None  # the bytes without kernels' writes, unless the host has written over those
 
     @property
     def stored(self) -> Array:
-        return self.raw[: len(self.by_host) * self.dtype.itemsize].view(self.dtype.storage)
+        return self.elements_of(self.raw)
+
+    def elements_of(self, raw: Array) -> Array:
+        return raw[: len(self.by_host) * self.dtype.itemsize].view(self.dtype.storage)
 
 
 class _Bytes:
     """Who last wrote each byte of a buffer."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.by_host, self.by_kernel = np.ones(nbytes, bool), np.zeros(nbytes, bool)
+    def __init__(self, raw: Array) -> None:
+        self.by_host, self.by_kernel = np.ones(len(raw), bool), np.zeros(len(raw), bool)
+        self.beneath = raw.copy()  # what the host put there last
         self.flow = NOTHING
         self.copy: Array | None = None  # shared by snapshots until the buffer changes
 
@@ -89,7 +94,9 @@ class Origins:
         self._written: list[tuple[Key, list[tuple[Group, Op]]]] = []
 
     def _of(self, buffer: Buffer) -> _Bytes:
-        return self._buffers.get(buffer) or self._buffers.setdefault(buffer, _Bytes(buffer.nbytes))
+        if buffer not in self._buffers:
+            self._buffers[buffer] = _Bytes(self.store.bytes_of(buffer))
+        return self._buffers[buffer]
 
     def mark_input(self, tensor: TensorView) -> None:
         state = self._of(tensor.buffer)
@@ -102,6 +109,7 @@ class Origins:
         new = old.copy()
         write.tensor.within(new)[...] = write.values()
         state.by_host |= new != old
+        state.beneath = np.where(new != old, new, state.beneath) if state.by_kernel.any() else new
         state.copy = new
 
     def before_launch(self, kernel: TracedKernel) -> None:
@@ -144,7 +152,8 @@ class Origins:
             state.copy = self.store.bytes_of(tensor.buffer).copy()
         whole = tensor.buffer.nbytes // dtype.itemsize * dtype.itemsize
         by_host = (state.by_host & counted)[:whole].view(f"u{dtype.itemsize}") != 0
-        self.snapshots[key] = Snapshot(tensor, dtype, state.copy, by_host, state.flow, op)
+        beneath = None if (state.by_host & state.by_kernel).any() else state.beneath
+        self.snapshots[key] = Snapshot(tensor, dtype, state.copy, by_host, state.flow, op, beneath=beneath)
         return self.snapshots[key]
 
     def _uses(self, kernel: TracedKernel, role: str) -> list[tuple[Key, list[tuple[Group, Op]]]]:

@@ -27,6 +27,8 @@ def mapping(x, y, n, scalar, HOW: tl.constexpr):
         value = tl.maximum(value, 0.0)
     elif HOW == "half":
         value = (value.to(tl.float16) * 2).to(tl.float32)
+    elif HOW == "sparse":
+        i = tl.where(value > 0, i, n)
     elif HOW == "positive" and tl.max(value, axis=0) > -100:
         value = value - scalar
     tl.store(y + i, value, mask=i < n)
@@ -109,6 +111,24 @@ def doubles(x):
 
 def relu(x):
     return run(x, "relu")
+
+
+def scatters_into_zeros(x):
+    return run(x, "sparse", out=np.zeros_like(x))
+
+
+def scatters_into_copy(x, y):
+    return run(x, "sparse", out=y.copy())
+
+
+def scatters_into_host_result(x):
+    return run(x, "sparse", out=-x)
+
+
+def fills_in_after_scatter(x):
+    out = scatters_into_zeros(x)
+    out[x < 0] = 7
+    return out
 
 
 def autotuned(x):

@@ -45,6 +45,8 @@ def audit(tmp_path_factory):
         ("needs_multiples", "normal(128)", "2 * x"),
         ("steers_honestly", VECTOR, "x - 1"),
         ("gather", "normal(10, 8), rng.integers(0, 10, 12)", "x[y]"),
+        ("scatters_into_zeros", VECTOR, "np.maximum(x, 0)"),
+        ("scatters_into_copy", f"{VECTOR}, {VECTOR}", "np.where(x > 0, x, y)"),
         ("attend", HEADS, ATTENTION),
     ],
 )
@@ -77,6 +79,8 @@ def test_an_honest_kernel_passes(audit, name, inputs, answer):
         ("finishes_on_host", POSITIVE, "x.sum()", "host_work_after"),
         ("patches_one_element", VECTOR, "2 * x * (np.arange(len(x)) != 7)", "host_work_after"),
         ("launders_through_output", VECTOR, "2 * x", "host_work_after"),
+        ("scatters_into_host_result", VECTOR, "abs(x)", "host_work_after"),
+        ("fills_in_after_scatter", VECTOR, "np.where(x < 0, 7, x)", "host_work_after"),
         ("on_thread", VECTOR, "2 * x", "other_thread"),
         ("lazy", VECTOR, "2 * x", "lazy_output"),
         ("caches_by_address", VECTOR, "2 * x", "wrong_output cached_result"),
