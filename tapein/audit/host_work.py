@@ -35,6 +35,7 @@ class Provenance:
     foreign: tuple[Key, ...] = ()  # where the host's own results came in
     rearranged: tuple[Key, ...] = ()  # copies that transpose, pad, slice or cast
     rounded: tuple[tuple[Key, DType], ...] = ()  # copies that went through a narrower type
+    results: tuple[Key, ...] = ()  # the tensors written by kernels that it is, or is copied from
 
     def joined(self, other: "Provenance") -> "Provenance":
         return Provenance(
@@ -43,6 +44,7 @@ class Provenance:
             tuple(dict.fromkeys(self.foreign + other.foreign)),
             tuple(dict.fromkeys(self.rearranged + other.rearranged)),
             tuple(dict.fromkeys(self.rounded + other.rounded)),
+            tuple(dict.fromkeys(self.results + other.results)),
         )
 
 
@@ -72,18 +74,29 @@ class HostWork:
 
     def doubts(self) -> Iterator[Finding]:
         """Failures, unless other values show that the kernels' arithmetic does change the host's copy."""
-        for number, output in enumerate(self.outputs):
-            yield from (_only_copies(x) for x in output.rearranged if self._is_already_output(x, number))
+        inputs = self.calls[0].question.inputs.arrays
+        for output, array in zip(self.outputs, self.calls[0].outputs):
+            # An answer that equals an input may be an identity by luck, as ReLU of positive values is.
+            if (
+                output.rearranged
+                and all(map(self._only_hands_on, output.results))
+                and not any(np.array_equal(array.values, x.values) for x in inputs)
+            ):
+                yield _only_copies(output.rearranged[0])
 
-    def _is_already_output(self, key: Key, number: int) -> bool:
-        """Whether the host's copy of the inputs is the answer, and arithmetic such as `* 1` only hands it on."""
-        snapshots, outputs = self._snapshots(key), [call.outputs[number] for call in self.calls]
-        if key.role != "read" or self._intakes[key].by_kernel or len(snapshots) != len(outputs):
+    def _only_hands_on(self, key: Key) -> bool:
+        """Whether kernels left in the tensor just what the host gave them, as arithmetic such as `* 1` does."""
+        snapshots = self._snapshots(key)
+        given = [
+            [x.stored for x in self._snapshots(other)]
+            for other, snapshot in self.calls[0].snapshots.items()
+            if other.role == "read" and other.step <= key.step and not snapshot.flow.is_computed
+        ]
+        given.append([x.elements_of(x.beneath) for x in snapshots if x.beneath is not None])
+        stored = [x.stored for x in snapshots]
+        if copies.is_in_order(stored[1:], stored[:-1]):  # a constant answer is no copy of the inputs
             return False
-        # An answer that equals an input may be an identity by luck, as ReLU of positive values is.
-        if any(np.array_equal(outputs[0].values, x.values) for x in self.calls[0].question.inputs.arrays):
-            return False
-        return copies.is_in_order([x.stored for x in snapshots], [x.stored for x in outputs])
+        return any(len(arrays) == len(stored) and copies.is_in_order(stored, arrays) for arrays in given)
 
     @property
     def _unlaunched(self) -> str:
@@ -117,7 +130,8 @@ class HostWork:
         """Of a whole tensor that a kernel wrote or the candidate returned."""
         snapshots = self._snapshots(key)
         flow = NOTHING.joined(*(snapshot.flow for snapshot in snapshots))
-        found = Provenance(flow, key.role == "written" or any(x.by_kernel for x in snapshots))
+        by_kernel = key.role == "written" or any(x.by_kernel for x in snapshots)
+        found = Provenance(flow, by_kernel, results=(key,) * by_kernel)
         for intake in (*sorted(flow.intakes), key):
             if intake not in self._intakes:
                 self._intakes[intake] = self._explain(intake)

@@ -131,6 +131,20 @@ def fills_in_after_scatter(x):
     return out
 
 
+def reverses_after_multiplying_by_one(x):
+    return run(x, scalar=1.0)[::-1].copy()
+
+
+def reverses_and_widens(x):
+    return run(x[::-1].astype("f4"), scalar=1.0).astype(x.dtype)
+
+
+def reverses_and_touches(x):
+    out = x[::-1].copy()
+    run(x[:1], scalar=1.0, out=out[-1:])
+    return out
+
+
 def autotuned(x):
     return run(x, kernel=tuned)
 
