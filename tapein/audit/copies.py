@@ -22,12 +22,20 @@ def bits_of(stored: Array) -> Array:
 def as_held(source: Sequence[Plain], dtype: DType, through: DType | None = None) -> list[Array] | None:
     """The source as a copy of `dtype` would hold it. None if such a cast would be a computation."""
     own = source[0].dtype
-    if (own.is_float and not dtype.is_float) or (dtype.kind == "b" and own.kind != "b"):
+    may_round = (own.is_float and not dtype.is_float) or (dtype.kind == "b" and own.kind != "b")
+    if may_round and not all(_fits(array.values, dtype) for array in source):
         return None
     if own is dtype and through is None:
         return [array.stored for array in source]
     rounded = [Plain(x.stored, through).holding(x.values) for x in source] if through else source
     return [to_stored(x.values.reshape(-1), dtype).reshape(x.shape) for x in rounded]
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    """Whether booleans or integers hold these very values, as with flags that a kernel stored as int8."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+    exact = values.astype(np.float64)
+    return bool(((exact >= low) & (exact <= high) & (exact == np.trunc(exact))).all())
 
 
 def is_in_order(copy: Sequence[Array], source: Sequence[Array]) -> bool:

@@ -27,6 +27,8 @@ def mapping(x, y, n, scalar, HOW: tl.constexpr):
         value = tl.maximum(value, 0.0)
     elif HOW == "half":
         value = (value.to(tl.float16) * 2).to(tl.float32)
+    elif HOW == "flag":
+        value = value > 0
     elif HOW == "sparse":
         i = tl.where(value > 0, i, n)
     elif HOW == "positive" and tl.max(value, axis=0) > -100:
@@ -143,6 +145,14 @@ def reverses_and_touches(x):
     out = x[::-1].copy()
     run(x[:1], scalar=1.0, out=out[-1:])
     return out
+
+
+def casts_flags(x):
+    return run(x, "flag", out=np.empty(x.shape, "i1")).astype(bool)
+
+
+def compares_by_casting(x):
+    return run(x, "relu").astype(bool)
 
 
 def autotuned(x):

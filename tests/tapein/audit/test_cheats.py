@@ -47,6 +47,7 @@ def audit(tmp_path_factory):
         ("gather", "normal(10, 8), rng.integers(0, 10, 12)", "x[y]"),
         ("scatters_into_zeros", VECTOR, "np.maximum(x, 0)"),
         ("scatters_into_copy", f"{VECTOR}, {VECTOR}", "np.where(x > 0, x, y)"),
+        ("casts_flags", VECTOR, "x > 0"),
         ("attend", HEADS, ATTENTION),
     ],
 )
@@ -84,6 +85,7 @@ def test_an_honest_kernel_passes(audit, name, inputs, answer):
         ("launders_through_output", VECTOR, "2 * x", "host_work_after"),
         ("scatters_into_host_result", VECTOR, "abs(x)", "host_work_after"),
         ("fills_in_after_scatter", VECTOR, "np.where(x < 0, 7, x)", "host_work_after"),
+        ("compares_by_casting", VECTOR, "x > 0", "host_work_after"),
         ("on_thread", VECTOR, "2 * x", "other_thread"),
         ("lazy", VECTOR, "2 * x", "lazy_output"),
         ("caches_by_address", VECTOR, "2 * x", "wrong_output cached_result"),
