@@ -159,7 +159,9 @@ def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: 
 
 @method()
 def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> Block:
-    return load(pointer, mask, volatile=True)
+    _check_options(sem=sem, scope=scope)
+    is_weak = sem in ("relaxed", "release") or scope == "cta"
+    return _transfer("load", pointer, mask, [], {"volatile": True} | ({"acquires": False} if is_weak else {}))
 
 
 @method()
@@ -181,6 +183,6 @@ def atomic_poll(
     if unwrap(timeout_ns) is not None:
         raise KernelError("tl.atomic_poll is supported only without timeout_ns.")
     watch = LoopWatch(active_tracer())
-    while reduce_or(differs := atomic_load(pointer) != expected_value, None):
+    while reduce_or(differs := atomic_load(pointer, None, sem, scope) != expected_value, None):
         watch.continues()
     return ~differs

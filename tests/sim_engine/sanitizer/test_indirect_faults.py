@@ -190,3 +190,13 @@ def test_a_lost_update_is_not_also_called_harmless():
 def test_a_guard_may_put_its_own_infinity_in_place_of_one_that_was_made(value, is_fault):
     found = findings("v = tl.load(ids + i).to(tl.float32)", f"tl.store(out + i, {value})")
     assert found == [("non_finite", "warning", 5)] * is_fault
+
+
+@pytest.mark.parametrize("wait", ["tl.atomic_poll(ids, 7, {})", "while tl.atomic_load(ids, {}) != 7: pass"])
+@pytest.mark.parametrize(
+    ("options", "is_weak"), [("", False), ("sem='relaxed'", True), ("scope='cta'", True)]
+)
+def test_a_load_that_waits_must_acquire(wait, options, is_weak):
+    producer = "if tl.program_id(0) == 0: tl.store(blank, 1); tl.atomic_store(ids, 7); return"
+    found = findings(producer, wait.format(options), "tl.store(out, tl.load(blank))", grid=2)
+    assert found == [("race", "warning", 4)] * is_weak
