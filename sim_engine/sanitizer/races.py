@@ -4,6 +4,7 @@ If each access to a byte is ordered with the write before it and the write after
 only those neighbours are compared, and the cost grows with the accesses and not with their pairs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -117,6 +118,10 @@ class RaceSearch:
             touches.program[later],
             where,
         )
+        watching = defaultdict(list)
+        for use in uses:
+            if use.is_needed and is_weak(use.op):
+                watching[use.group_number].append(use)
         for one, program, other, later_program, byte in zip(*(column.tolist() for column in columns)):
             first, second = uses[one], uses[other]
             key = frozenset((first.op.site, second.op.site))
@@ -134,7 +139,15 @@ class RaceSearch:
             )
             if not self.ordering.orders(*pair):
                 self.races[key] = self._race(sides, byte)
-            elif not known and self.strict_ordering and not self.strict_ordering.orders(*pair):
+            elif (
+                not known
+                and self.strict_ordering
+                and not self.strict_ordering.orders(*pair)
+                and not (
+                    first.op.name == "atomic"
+                    and _has_seen(watching[second.group_number], second, later_program, byte)
+                )
+            ):
                 self.races[key] = replace(self._race(sides, byte), is_weakly_ordered=True)
 
     def _race(self, sides: list[tuple[Use, int]], byte: int) -> Race:
@@ -151,6 +164,20 @@ class RaceSearch:
         same_width = use.op.dtype.itemsize == other.op.dtype.itemsize  # or else values cannot be compared
         both_store = same_width and use.op.name == other.op.name == "store"
         return Race((use.op.site, other.op.site), description, both_store, _store_alike(use, other))
+
+
+def _has_seen(atomics: Sequence[Use], use: Use, program: int, byte: int) -> bool:
+    """Whether the program read the cell through one of `atomics` before `use`.
+
+    Even relaxed atomics keep one order on their own cell, so the last to count may reset the counter.
+    """
+    row = int(np.argmax(use.group.programs == program))
+    for atomic in atomics:
+        if atomic.index < use.index:
+            elements, active = atomic.access.select(slice(row, row + 1)).lanes(1)
+            if (elements[active] == byte // atomic.op.dtype.itemsize).any():
+                return True
+    return False
 
 
 def _neighbours(

@@ -200,3 +200,10 @@ def test_a_load_that_waits_must_acquire(wait, options, is_weak):
     producer = "if tl.program_id(0) == 0: tl.store(blank, 1); tl.atomic_store(ids, 7); return"
     found = findings(producer, wait.format(options), "tl.store(out, tl.load(blank))", grid=2)
     assert found == [("race", "warning", 4)] * is_weak
+
+
+@pytest.mark.parametrize(("cell", "is_weak"), [("ids", False), ("ids + 1", True)])
+def test_relaxed_atomics_order_only_their_own_cell(cell, is_weak):
+    last = f"if tl.atomic_add(ids, 1, sem='relaxed') == 2: tl.store({cell}, 0)"
+    found = findings("tl.atomic_add(ids + 1, 1, sem='relaxed')", last, grid=3)
+    assert found == [("race", "warning", 4)] * is_weak
