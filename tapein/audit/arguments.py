@@ -32,6 +32,8 @@ class Plain:
             stored, strides = to_stored(np.asarray(array), dtype), array.strides
         else:
             torch = sys.modules["torch"]
+            if array.layout != torch.strided or array.is_meta or array.is_nested:
+                raise InputError("a tensor is sparse, nested or has no values. Give a dense one.")
             flat = torch.empty(array.numel(), dtype=array.dtype).copy_(array.detach().reshape(-1))
             stored = flat.view(torch.uint8).numpy().view(dtype.storage).reshape(tuple(array.shape))
             strides = array.stride()

@@ -90,7 +90,10 @@ class Reference:
         changed = {number: x for number, x in after.items() if not x.same_as(inputs.arrays[number])}
         if not all(map(is_host_array, outputs)) or not (outputs or changed):
             raise InputError(f"{self.path}: reference must return an array or a number, or a tuple of them.")
-        return Question(inputs, [Plain.of(output) for output in outputs], changed)
+        try:
+            return Question(inputs, [Plain.of(output) for output in outputs], changed)
+        except InputError as error:
+            raise InputError(f"{self.path}: reference: {error}") from None
 
     def cases(self) -> list[Case]:
         """One for each of the first few different shapes or scalars that `get_inputs` gives."""

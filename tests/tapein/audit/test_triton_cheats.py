@@ -3,6 +3,8 @@
 import pytest
 from audit_harness import shared_child
 
+from sim_engine.errors import InputError
+
 pytest.importorskip("torch")
 
 MATRIX = "torch.randn(12, 20)"
@@ -13,6 +15,19 @@ def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("references")
     with shared_child("torch_candidates.py", folder, ["torch", "triton"], "import torch") as run:
         yield run
+
+
+@pytest.mark.parametrize(
+    ("inputs", "answer", "message"),
+    [
+        (f"{MATRIX}.to_sparse()", "x", "get_inputs: a tensor is sparse"),
+        (MATRIX, "x.to('meta')", "reference: a tensor is sparse, nested or has no values"),
+        (MATRIX, "x * 1j", "reference: unknown dtype"),
+    ],
+)
+def test_a_tensor_that_cannot_be_compared_is_blamed_on_its_function(audit, inputs, answer, message):
+    with pytest.raises(InputError, match=f"doubles.py: {message}"):
+        audit("doubles", inputs, answer)
 
 
 @pytest.mark.parametrize(
