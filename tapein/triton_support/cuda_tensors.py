@@ -96,7 +96,10 @@ def _fill_fresh(tensor: Any) -> None:
     device, storage = current_device.get(), _storage(tensor) if type(tensor) is torch.Tensor else None
     if not device or storage is None or storage.device.type != "cpu" or storage.nbytes() > _MOST_FILLED_BYTES:
         return
-    raw = bytes_at(storage.data_ptr(), storage.nbytes())
+    try:
+        raw = bytes_at(storage.data_ptr(), storage.nbytes())
+    except RuntimeError:  # a wrapper with no memory of its own, as under torch.func.functionalize
+        return
     if device.sanitize and not device.timing_only:
         mark_fresh(raw)
     else:

@@ -64,3 +64,9 @@ def test_a_saved_log_shows_an_unwritten_counter_too(tmp_path):
     log = OpLog.load(tmp_path / "log")
     DataExecutor(log, MemoryStore()).run()
     assert [x.kind for x in Sanitizer(log).findings()] == ["uninitialized_read"]
+
+
+def test_an_empty_tensor_with_no_memory_of_its_own():
+    with tapein.Device():
+        twos = torch.func.functionalize(lambda x: torch.empty_like(x).fill_(1) + x)(torch.ones(3))
+    assert twos.tolist() == [2, 2, 2]
