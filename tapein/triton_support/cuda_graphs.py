@@ -121,7 +121,8 @@ def _result_without_values(func: Any, args: Any, kwargs: dict[str, Any], inputs:
 
     def real(shell: Any) -> Any:
         if id(shell) in originals:
-            return originals[id(shell)]
+            original = originals[id(shell)]  # an op resizes its `out` if that has no elements
+            return original if original.shape == shell.shape else original.resize_(shell.shape).zero_()
         return torch.empty_strided(shell.shape, shell.stride(), dtype=shell.dtype, device="cpu").zero_()
 
     return tree_map_only(torch.Tensor, real, result)

@@ -70,3 +70,15 @@ def test_an_empty_tensor_with_no_memory_of_its_own():
     with tapein.Device():
         twos = torch.func.functionalize(lambda x: torch.empty_like(x).fill_(1) + x)(torch.ones(3))
     assert twos.tolist() == [2, 2, 2]
+
+
+def test_a_captured_op_resizes_an_empty_out():
+    from tapein.triton_support.cuda_graphs import Graph, capturing
+
+    with tapein.Device():
+        x, out, graph = torch.zeros(8), torch.empty(0), Graph()
+        with capturing(graph):
+            fill[(1,)](x, 2)
+            torch.add(x, 1, out=out)
+        graph.replay()
+    assert out.tolist() == [2, 2, 1, 1, 1, 1, 1, 1]
