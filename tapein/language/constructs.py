@@ -138,6 +138,8 @@ class While:
 def _extreme(name: str) -> Any:
     def extreme(*values: Any, **options: Any) -> Any:
         if any(isinstance(value, Block) for value in values):
+            if len(values) == 1:
+                raise KernelError(f"{name}() compares two or more values. Reduce a block with tl.{name}.")
             return reduce(lambda x, y: getattr(math, f"{name}imum")(x, y, **options), values)
         return getattr(builtins, name)(*map(unwrap, values))
 

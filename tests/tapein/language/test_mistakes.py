@@ -22,6 +22,7 @@ from sim_engine.errors import KernelError
         ("p[n]", "tl.load(pointer + offsets)"),
         ("x[0] = 1", "tl.where"),
         ("x @ x", "tl.dot"),
+        ("max(x)", "tl.max"),
         ("math.sqrt(n)", ".to(tl.float32)"),
         ("int(n / 2)", ".to(tl.int32)"),
     ],
