@@ -107,8 +107,13 @@ def fdim(x: Any, y: Any) -> Block:
 
 
 def remainder(x: Any, y: Any) -> Block:
+    """Each step is exact. A rounded quotient would be off by whole multiples of `y` for a large `x`."""
     a, b = float_operands("libdevice.remainder", x, y)
-    return fma(-rint(a / b), b, a)
+    step = abs(b)
+    rest = fmod(abs(a), step + step)
+    once = rest - step
+    nearest = where(rest + rest > step, where(once + once >= step, once - step, once), rest)
+    return nearest * copysign(1.0, a)
 
 
 def round(x: Any) -> Block:

@@ -1,5 +1,6 @@
 """libdevice's directed rounding against fractions, its bit functions against Python, and AMD's fp8."""
 
+import math
 from fractions import Fraction
 
 import ml_dtypes
@@ -91,3 +92,10 @@ def test_a_dot_in_amds_fp8(kind, theirs):
     held = x.astype(theirs)
     expected = held.astype("f8") @ held.astype("f8")
     np.testing.assert_allclose(value(f"tl.dot(x.to(tl.{kind}), held)", x=x, held=held), expected, atol=1e-5)
+
+
+def test_remainder_is_exact():
+    x, y = np.r_[X[:58], 1, 3, -5, 7.5, 3e38, 2], np.r_[Y[:58], 2, 2, 2, -5, 2e38, np.inf]
+    x, y = x.astype("f4"), y.astype("f4")
+    expected = list(map(math.remainder, x.tolist(), y.tolist()))
+    assert value("libdevice.remainder(x, y)", x=x, y=y).tolist() == expected
