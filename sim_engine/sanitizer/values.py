@@ -108,6 +108,10 @@ class _ProgramsWatch:
     def needed(self) -> set[int]:
         return needed_values(self.group)
 
+    @cached_property
+    def last_users(self) -> dict[int, int]:
+        return {source: index for index, op in enumerate(self.group.ops) for source in op.sources}
+
     def see(self, index: int, op: Op, operands: list[Array], value: Array | None, flagged: bool) -> None:
         if self.lanes.undefined:
             self.lanes.follow(index, op, operands)
@@ -125,6 +129,9 @@ class _ProgramsWatch:
             flagged = flagged or (is_quiet and not np.isfinite(value).all())
             if (flagged or self.origins) and op.dtype.is_float:
                 self._trace_origins(index, op, operands, value, flagged)
+        for source in op.sources if self.origins else ():  # or a long loop would keep each iteration's lanes
+            if self.last_users[source] == index:
+                self.origins.pop(source, None)
 
     def _follow_unwritten(self, index: int, op: Op, operands: list[Array]) -> None:
         for loads, flow in self.unwritten:
