@@ -21,10 +21,17 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Extension modules report the objects that are left at exit as leaks."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _same_in_every_run(monkeypatch):
     """No test may depend on the draws of those before it, or print progress because the host is slow."""
     monkeypatch.setattr("tapein.cli.output._QUIET_S", math.inf)
+    # Bytecode goes by whole seconds and size, so it can hide a test's quick edit of a file.
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     random.seed(0)
     np.random.seed(0)
     if torch := sys.modules.get("torch"):

@@ -52,7 +52,7 @@ def infer(node: onnx.NodeProto, inputs: Inputs, opset: int, read: Inputs) -> lis
         for name, value in named.items()
         if value in read and is_small(value) and len(value.shape) <= 1
     }
-    types = {name: _type(value) for name, value in named.items()} | {"": onnx.TypeProto()}
+    types = {name: _type(value) for name, value in named.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema_of(node.op_type, opset), node, types, data, opset_imports=_imports(opset)

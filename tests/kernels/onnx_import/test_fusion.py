@@ -139,7 +139,7 @@ def test_only_factors_of_columns_go_into_the_weights(tmp_path, body, weights):
         ("t = Reshape(x, flat)  y = CumSum(t, axis)", {"flat": [2, -1], "axis": 1}),
         ("y = Gather<axis = 2>(x, at)", {"at": [[3, -1], [0, 49]]}),
         ('y = Pad<mode = "reflect">(x, pads)', {"pads": [0, 0, 2, -1, 0, 0, 1, 3]}),
-        ('y = Resize<mode = "linear">(x, , , sizes)', {"sizes": [2, 20, 31, 77]}),
+        ('y = Resize<mode = "linear">(x, "", "", sizes)', {"sizes": [2, 20, 31, 77]}),
         (
             "y = ConvTranspose<strides = [2, 3], pads = [1, 0, 2, 1], group = 2>(x, w, b)",
             {"w": (20, 3, 4, 2), "b": (6,)},

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("onnx")
 
+import onnx
 from onnx_node_cases import cases_by_operator, outcome
 
 from tapein_kernels.onnx_import.operators import OPERATORS
@@ -33,14 +34,16 @@ MAY_REFUSE = {
     "TopK": "64' is not",
 }
 # It counts what overhangs the padding. ONNX Runtime and PyTorch do not, and nor does the library.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+DISPUTED = ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):  # their expected values were corrected later
+    DISPUTED += [f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")]
 
 
 @pytest.mark.parametrize("operator", sorted({*(x for x in OPERATORS if x[0].isupper()), *DEFINED}))
 def test_every_case_passes_or_is_refused_for_a_known_reason(operator):
     if operator not in cases_by_operator():
         pytest.skip("this release of onnx has no case for it")
-    outcomes = [outcome(case) for case in cases_by_operator()[operator] if case.name != DISPUTED]
+    outcomes = [outcome(case) for case in cases_by_operator()[operator] if case.name not in DISPUTED]
     reasons = MAY_REFUSE[operator].split("|") if operator in MAY_REFUSE else []
     assert "passed" in outcomes
     assert [x for x in outcomes if x != "passed" and not any(reason in x for reason in reasons)] == []
