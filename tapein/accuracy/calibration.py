@@ -161,7 +161,7 @@ class _Fit:
         self.cases = [prediction.case for prediction in first]
         self.depends = np.zeros(len(keys), bool)
         self.round = 0
-        self._known = {tuple(self._values(np.zeros(len(keys))).values()): _log_errors(first)}
+        self._known = {tuple(self._values(np.zeros(len(keys))).values()): log_errors(first)}
 
     def solve(self, rounds: int) -> dict[str, float]:
         """Running rows is costly, so each round takes slopes once and goes to the best point that they predict."""
@@ -170,7 +170,7 @@ class _Fit:
         logs = np.zeros(len(self.keys))
         for _ in range(rounds):
             here = self._residuals(logs)
-            move = _best_move(here, self._slopes(logs, high), low - logs, high - logs)
+            move = best_move(here, self._slopes(logs, high), low - logs, high - logs)
             tries = (logs + share * move for share in (1, 1 / 2, 1 / 5))
             better = next((x for x in tries if _loss(self._residuals(x)) < _loss(here)), None)
             if better is None:
@@ -206,7 +206,7 @@ class _Fit:
             if chip is None:  # keys that are valid alone, but not together
                 return np.full(len(self.cases), math.log(_MOST_FACTOR))
             stage = f"round {self.round}, pass {len(self._known)}"
-            self._known[name] = _log_errors(self.predict(_on(chip, self.cases), stage))
+            self._known[name] = log_errors(self.predict(_on(chip, self.cases), stage))
         return self._known[name].copy()
 
     def _slopes(self, logs: Array, high: Array) -> Array:
@@ -221,7 +221,8 @@ def _loss(residuals: Array) -> float:
     return float((np.hypot(residuals, _ROBUST_ABOVE) - _ROBUST_ABOVE).sum())
 
 
-def _best_move(residuals: Array, slopes: Array, low: Array, high: Array) -> Array:
+def best_move(residuals: Array, slopes: Array, low: Array, high: Array) -> Array:
+    """The change in the keys' logarithms that the slopes say is best, within the bounds."""
     from scipy.optimize import minimize
 
     bounds = list(zip(np.clip(low, -_MOST_MOVE, 0), np.clip(high, 0, _MOST_MOVE)))
@@ -230,7 +231,7 @@ def _best_move(residuals: Array, slopes: Array, low: Array, high: Array) -> Arra
     return np.asarray(found.x)
 
 
-def _log_errors(predictions: Sequence[Prediction]) -> Array:
+def log_errors(predictions: Sequence[Prediction]) -> Array:
     return np.log1p([prediction.error for prediction in predictions])
 
 
