@@ -20,6 +20,11 @@ def mark_fresh(raw: Array) -> None:
     words[:], tail[:] = _WORD, _BYTES[: len(tail)]
 
 
+def equals_mark(element: Array) -> bool:
+    """A quick first test, which a written element can pass by chance."""
+    return element.nbytes >= _LEAST_SURE_BYTES and element.tobytes() in _BYTES.tobytes()
+
+
 def fresh_bytes(raw: Array) -> ByteSet:
     """Those that still hold the mark. A word of 8 bytes that is partly written counts as written."""
     words, tail = _split(raw)

@@ -13,6 +13,7 @@ from sim_engine.dtypes import DType
 from sim_engine.errors import KernelError
 from sim_engine.ops import OPS, apply_views, evaluate
 from sim_engine.rounding import Array
+from sim_engine.sanitizer.fresh_memory import equals_mark, fresh_bytes
 from sim_engine.tensors import Buffer, TensorView
 
 from .graph import Diverged, NeedsTurns, Node
@@ -187,12 +188,31 @@ class Evaluator:
             )
         if node.name == "atomic":
             assert node.value is not None
+            if node.value.size == 1 and equals_mark(node.value):
+                self._refuse_if_unwritten(node)
             return node.value
         value = lanes.perform(
             "load", lanes.elements_of(raw, access.dtype), access, self.count, self.operands(node), {}
         )
         assert value is not None
         return value
+
+    def _refuse_if_unwritten(self, node: Node) -> None:
+        """A queue that counts up from the mark of unwritten memory would run for millions of turns."""
+        access = node.access
+        initial = self.memory.steering_bytes(access.tensor.buffer)
+        elements, active = access.lanes(self.count)
+        if (
+            initial is None
+            or not fresh_bytes(initial).contains(elements[active] * access.dtype.itemsize).any()
+        ):
+            return
+        raise KernelError(
+            f"uninitialized_read: an atomic on '{access.tensor.name}' steers this kernel, but nothing has "
+            "written that tensor. Make counters and locks with torch.zeros, not torch.empty.",
+            node.site.file,
+            node.site.line,
+        )
 
     def _wound_to(self, buffer: Buffer, writes: list[Node], stop: int) -> _Shadow:
         if buffer not in self._shadows:

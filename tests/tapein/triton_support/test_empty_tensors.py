@@ -5,6 +5,7 @@ from language_harness import define, kernel_source
 
 import tapein
 from sim_engine.data_executor import DataExecutor
+from sim_engine.errors import KernelError
 from sim_engine.memory_store import MemoryStore
 from sim_engine.op_log import OpLog
 from sim_engine.sanitizer.sanitizer import Sanitizer
@@ -82,3 +83,29 @@ def test_a_captured_op_resizes_an_empty_out():
             torch.add(x, 1, out=out)
         graph.replay()
     assert out.tolist() == [2, 2, 1, 1, 1, 1, 1, 1]
+
+
+take_from_queue = define(
+    kernel_source(
+        ["counter", "out", "end"],
+        "job = tl.atomic_add(counter, 1)\n"
+        "while job < end:\n"
+        "    tl.store(out + (job & 7), 1)\n"
+        "    job = tl.atomic_add(counter, 1)",
+    )
+)["kernel"]
+
+
+@pytest.mark.parametrize("programs", [1, 4])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_queue_with_an_unwritten_counter_stops_at_once(dtype, programs):
+    with pytest.raises(KernelError, match="uninitialized_read: an atomic on 'counter'"), tapein.Device():
+        take_from_queue[(programs,)](torch.empty(1, dtype=dtype), torch.zeros(8), 8)
+
+
+def test_a_counter_may_pass_through_the_value_of_the_mark():
+    mark = 0xFFD5_FFC3 - 2**32
+    counter, out = torch.tensor([mark - 4], dtype=torch.int32), torch.zeros(8)
+    with tapein.Device() as dev:
+        take_from_queue[(2,)](counter, out, mark + 4)
+    assert messages(dev) == [] and out.tolist() == [1] * 8
