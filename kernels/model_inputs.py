@@ -1,6 +1,5 @@
 """`--input` and `--input-shape`, as ONNX files and PyTorch modules both take them."""
 
-import importlib.util
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +8,6 @@ from typing import Any
 import numpy as np
 
 from tapein import InputError
-
-
-def require(extra: str, *packages: str) -> None:
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f"this needs the {package} package. Run: pip install 'tapein[{extra}]'")
 
 
 def by_name(given: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tapein import Device, InputError, as_dtype, dtype_name
+from tapein.extras import require
 
-from ..model_inputs import by_name, read_arrays, require
+from ..model_inputs import by_name, read_arrays
 from ..network.int8 import check_format
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def run(
 
     Either may also be one text, as in "a=1x3;b=2x3".
     """
-    require("onnx", "onnx", "onnxruntime")
+    require("an ONNX file", "onnx", "onnxruntime")
     if dtype is not None and not as_dtype(dtype).is_float:
         raise InputError(
             f"--dtype must be a float, not {dtype}. For integer weights and activations, use --quantize int8."

@@ -17,8 +17,9 @@ from tapein import (
     dtype_name,
     import_file,
 )
+from tapein.extras import require
 
-from ..model_inputs import by_name, read_arrays, require
+from ..model_inputs import by_name, read_arrays
 from ..network.int8 import check_format
 from .result import ModuleResult
 
@@ -39,7 +40,7 @@ def run(
     parameters: dict[str, Any] | None = None,
 ) -> ModuleResult:
     """`input_shape` and `input` go by the names of `forward`'s parameters. `parameters` are those of the function."""
-    require("torch", "torch")
+    require("a PyTorch module", "torch")
     if dtype is not None or "activation" in dev.precision.plan.defaults:
         dtype = dev.precision.input_dtype("model", dtype, "f32")
     _check_options(dtype, train, optimizer, autocast)

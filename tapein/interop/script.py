@@ -18,6 +18,7 @@ import numpy as np
 
 from sim_engine.base.errors import InputError, TapeinError
 
+from ..extras import EXTRA_OF, missing_package
 from ..results.result import BenchResult
 from ..runtime.device import Device
 from . import audience
@@ -143,6 +144,9 @@ def _run(path: str) -> tuple[int, str]:
             f"  reached from {path}:{lines[-1]}\n" if lines else ""
         )
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in EXTRA_OF:
+            refusal = missing_package(Path(path).name, error.name)
+            return refusal.exit_status, f"error: {refusal}\n"
         return 1, _format_exception(error)
     return 0, ""
 

@@ -21,6 +21,7 @@ from typing import Any
 from sim_engine.base.errors import InputError
 from sim_engine.base.units import printable
 
+from ..extras import require
 from .fingerprint import simulator_digest
 from .own_files import LARGEST_FILE_BYTES
 from .points import Evaluation, PointTask, evaluate, failed
@@ -44,10 +45,9 @@ class _Parcel:
 
 class Cluster:
     def __init__(self, address: str, files: Iterable[Path]) -> None:
-        try:
-            import distributed
-        except ImportError:
-            raise InputError("--scheduler needs Dask. Run: pip install 'tapein[cluster]'") from None
+        require("--scheduler", "distributed")
+        import distributed
+
         # It logs a traceback for a lost scheduler, which reaches the user as an error anyway.
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._dask, self._address = distributed, address

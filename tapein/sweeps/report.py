@@ -6,10 +6,10 @@ from types import ModuleType
 
 from hw_models.chip_file import load_chip
 from hw_models.costs import area_by_part_mm2
-from sim_engine.base.errors import InputError
 from sim_engine.base.files import StrPath
 from sim_engine.base.units import plural
 
+from ..extras import require
 from ..reports.page import Html, note, page, section, table, tag, write_page
 from .goals import number_in
 from .points import Row
@@ -28,10 +28,8 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere }
 
 
 def import_plotting() -> ModuleType:
-    try:
-        return importlib.import_module(f"{__package__}.plots")
-    except ImportError:
-        raise InputError("--report needs matplotlib. Run: pip install 'tapein[report]'") from None
+    require("--report", "matplotlib")
+    return importlib.import_module(f"{__package__}.plots")
 
 
 def write_report(result: SweepResult, path: StrPath, command: str) -> None:

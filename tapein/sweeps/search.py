@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from sim_engine.base.errors import InputError
-
+from ..extras import require
 from .goals import Goals
 from .points import Row
 from .space import Point, Space
@@ -22,10 +21,9 @@ _OUTSIDE = 1e30
 
 
 def import_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise InputError("--search needs Optuna. Run: pip install 'tapein[search]'") from None
+    require("--search", "optuna")
+    import optuna
+
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna
 

@@ -15,6 +15,7 @@ from sim_engine.log.entries import Launch
 from sim_engine.profiling.op_table import distinct_launches
 from sim_engine.profiling.statistics import combine
 
+from ...extras import missing_package
 from ..modules import shown_modules
 from ..page import REPORT, Html, note, page, section, table, tag, write_page
 from ..summary import Summary
@@ -47,7 +48,7 @@ def _plotly_bundle() -> Path:
     """Found without importing plotly, which would take longer than the rest of a small report."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
-        raise InputError("a report needs plotly. Install it with: pip install 'tapein[report]'.")
+        raise missing_package("a report", "plotly")
     return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 

@@ -39,6 +39,12 @@ def passes(outcome):
     return outcome.out
 
 
+def test_a_missing_extra_is_named(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    outcome = script("import onnx", needs_torch=False)
+    assert outcome.status == 2 and "tapein[onnx]" in outcome.err and "Traceback" not in outcome.err
+
+
 def own_launches(result):
     return [launch for launch in result["launches"] if not launch["name"].startswith("aten::")]
 
