@@ -27,18 +27,21 @@ class CsvTable:
 
 def read_csv(path: StrPath, key_columns: Collection[str], what: str, meaning: str) -> CsvTable:
     """The header is the first line that has one of `key_columns`. Titles above it are passed over.
+    Such a column goes by its key however the file joins the words, so `PromptTokens` is `prompt_tokens`.
 
     Errors call the file `what`, and say that those columns hold `meaning`.
     """
     lines = read_text(path, what, _MAX_BYTES).split("\n")
-    start, separator, columns = _find_header(path, lines, key_columns, meaning)
+    start, separator, header = _find_header(path, lines, key_columns, meaning)
+    keys = {joined(key): key for key in key_columns}
+    columns = [keys.get(joined(name), name) for name in header]
     for name in columns:
         if name and columns.count(name) > 1:
             raise InputError(f"{path}:{start + 1}: the column '{name}' appears twice. Keep one.")
     rows = []
     for line, cells in _records(path, lines, start + 1, separator):
         names = [column_name(cell) for cell in cells]
-        if not any(names) or _is_comment(cells[0]) or names == columns or names[0] in _SUMMARY_ROWS:
+        if not any(names) or _is_comment(cells[0]) or names == header or names[0] in _SUMMARY_ROWS:
             continue
         if any(cells[len(columns) :]):
             raise InputError(
@@ -64,14 +67,20 @@ def column_name(text: str) -> str:
     return re.sub(r"\W+", "_", re.sub("[\u00b5\u03bc]", "u", text.lower())).strip("_")
 
 
+def joined(column: str) -> str:
+    """Without the marks between its words, which a header such as `PromptTokens` does not have."""
+    return column.replace("_", "")
+
+
 def _find_header(
     path: StrPath, lines: list[str], keys: Collection[str], meaning: str
 ) -> tuple[int, str, list[str]]:
+    wanted = set(map(joined, keys))
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True)[:1]:
             for _, cells in _records(path, [line], 0, separator):
                 columns = [column_name(cell) for cell in cells]
-                if len(columns) > 1 and any(name in keys for name in columns):
+                if len(columns) > 1 and any(joined(name) in wanted for name in columns):
                     return index, separator, columns
     raise InputError(f"{path} has no header with a column of {meaning}. Name one of: {', '.join(keys)}.")
 

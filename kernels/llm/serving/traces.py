@@ -8,7 +8,7 @@ from typing import Any
 
 from tapein import InputError
 from tapein.cell_numbers import plain_number
-from tapein.csv_text import CsvTable, read_csv
+from tapein.csv_text import CsvTable, joined, read_csv
 from tapein.documents import shown
 
 from ..passes import MAX_TOKENS
@@ -19,14 +19,13 @@ _ARRIVALS = {
     for word in ("arrival", "arrivaltime", "arrivedat", "timestamp", "time")
     for unit, ms in _MS_PER_UNIT.items()
 }
-_PROMPT_HEADERS = (
-    *("prompt_tokens", "contexttokens", "context_tokens", "input_tokens", "input_length", "request_tokens"),
+_PROMPTS = (
+    *("prompt_tokens", "context_tokens", "input_tokens", "input_length", "request_tokens"),
     *("num_prefill_tokens", "prompt_length", "prompt_len", "input_len", "prompt", "isl"),
 )
-_PROMPTS = tuple(x.replace("_", "") for x in _PROMPT_HEADERS)
 _ANSWERS = (
-    *("newtokens", "generatedtokens", "outputtokens", "outputlength", "responsetokens", "numdecodetokens"),
-    *("completiontokens", "outputlen", "generate", "osl"),
+    *("new_tokens", "generated_tokens", "output_tokens", "output_length", "response_tokens"),
+    *("num_decode_tokens", "completion_tokens", "output_len", "generate", "osl"),
 )
 _MAX_SPAN_MS = 1e11  # three years
 _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?")
@@ -34,13 +33,13 @@ _DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?")
 
 def read_trace(path: str | Path) -> list[tuple[float, int, int]]:
     """Each request's milliseconds after the first, its prompt tokens and its new ones, in order of arrival."""
-    table = read_csv(path, _PROMPT_HEADERS, "trace of requests", "prompt lengths")
+    table = read_csv(path, _PROMPTS, "trace of requests", "prompt lengths")
     arrival = _column(path, table, tuple(_ARRIVALS), "arrival times", "arrival_s")
     prompt = _column(path, table, _PROMPTS, "prompt lengths", "prompt_tokens")
     answer = _column(path, table, _ANSWERS, "answers' lengths", "new_tokens")
     if not table.rows:
         raise InputError(f"{path} has a header but no requests. Add a row for each.")
-    requests, unit_ms = list[Any](), _ARRIVALS[arrival.replace("_", "")]
+    requests, unit_ms = list[Any](), _ARRIVALS[joined(arrival)]
     for line, cells in table.rows:
         try:
             time_ms = _time_ms(arrival, cells.get(arrival, ""), table.decimal_comma, unit_ms)
@@ -62,7 +61,7 @@ def read_trace(path: str | Path) -> list[tuple[float, int, int]]:
 
 
 def _column(path: str | Path, table: CsvTable, names: tuple[str, ...], meaning: str, usual: str) -> str:
-    found = [x for x in table.columns if x.replace("_", "") in names]
+    found = [x for x in table.columns if joined(x) in map(joined, names)]
     if not found:
         raise InputError(f"{path} has no column of {meaning}. Name one {usual}.")
     if len(found) > 1:

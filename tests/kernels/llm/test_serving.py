@@ -160,6 +160,7 @@ def test_validate_scores_both_times_of_a_server(serve, tmp_path, tapein_command)
     [
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.7500000,1200,7\n2023-11-17 00:00:01.25,3,0\n",
         "\ufeffArrival (s); Prompt tokens; New tokens\r\n\r\n11,5;3;1\r\n10;1 200;7\r\n",
+        "ArrivalMs,PromptTokens,NewTokens\n0,1200,7\n1500,3,1\n",
         'arrival_ms,input_length,output_length\n0,"1,200",7\n1500,3.0,1\n',
     ],
 )
