@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator
 import tapein
 from tapein import Device, DTypeName, Size, Tensor, cdiv
 
+from ..network import matrices
 from ..network.narrow_weights import dequantized, quantized_values, random_quantized, random_sparse, unpruned
 from ..ops.gemm.gemm import WIDENED, Int4Weights
 from ..ops.gemm.gemm import gemm as launch
@@ -17,11 +18,6 @@ from .planned import expect_sums
 from .products import epilogue_golden, latest_step, multiplied, rounded
 
 
-def _weight_name(spelling: str) -> str:
-    offered = ("f32", "f16", "bf16", "fp8", "i8", "int4")
-    return "i4" if spelling.lower() in ("i4", "int4") else tapein.as_dtype(spelling, offered).name
-
-
 def _operand_name(spelling: str) -> str:
     if str(spelling).lower() in FORMATS.keys() - {"fp8"}:
         raise ValueError(f"that is a format, not a dtype. Use quantize={spelling}")
@@ -29,7 +25,7 @@ def _operand_name(spelling: str) -> str:
 
 
 OperandName = Annotated[DTypeName, BeforeValidator(_operand_name)]
-WeightName = Annotated[str, AfterValidator(_weight_name)]
+WeightName = Annotated[str, AfterValidator(matrices.weight_dtype)]
 """A dtype, or i4 for 4-bit weights."""
 FormatName = Annotated[str, AfterValidator(format_name)]
 _SUM_ERROR = 2.0**-21

@@ -41,7 +41,7 @@ def next_step(result: "BenchResult") -> str:
     if statistics.bound in (*_SET_BY_TILES, "launch", "vector") and not (
         is_near and statistics.bound == "matrix"
     ):
-        if 2 * sum(x.time_ns for x in result.launches if x.name.startswith("aten::")) > result.time_ns:
+        if 2 * sum(x.time_ns for x in result.launches if x.is_torch_op) > result.time_ns:
             return f"PyTorch's own ops take most of the time, so try torch.compile; {_LINES} that call them"
         can_tune = (
             about.get("bench") and about.get("precision", {}).get("steps") and about.get("tuning") is None

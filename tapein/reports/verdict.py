@@ -181,10 +181,6 @@ def _verification(result: "BenchResult") -> list[str]:
     return [f"yes, {check}" for check in result.checks]
 
 
-def _is_torch_op(launch: "LaunchResult") -> bool:
-    return bool(launch.origin and launch.origin.kernel)
-
-
 def format_launches(launches: "list[LaunchResult]", is_steered: bool = False) -> str:
     """A row for each kernel, or each of torch's operators, longest first.
 
@@ -209,11 +205,11 @@ def format_launches(launches: "list[LaunchResult]", is_steered: bool = False) ->
                 "grid": format_shape(longest.grid),
                 "waves": longest.waves,
                 "bound": in_words(statistics.bound, statistics.labels),
-                "blocks": tiles if is_steered or not _is_torch_op(longest) else "",
+                "blocks": tiles if is_steered or not longest.is_torch_op else "",
             }
         )
     header = ["kernel", "launches", "time", "grid", "waves", "bound", "blocks"]
-    if any(map(_is_torch_op, launches)):
+    if any(x.is_torch_op for x in launches):
         header = ["operator", "launches", "time", "share", "roofline", "grid", "waves", "bound"]
         header += ["blocks"] if any(row["blocks"] for row in rows) else []
     table = format_table(header, [[row[key] for key in header] for row in rows]) if rows else ""

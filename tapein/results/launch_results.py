@@ -68,6 +68,11 @@ class LaunchResult:
         """The simulated time of all its repeats."""
         return self.time_ps / PS_PER_NS
 
+    @property
+    def is_torch_op(self) -> bool:
+        """Whether it runs one of PyTorch's operators with a kernel of the library."""
+        return bool(self.origin and self.origin.kernel)
+
     @cached_property
     def statistics(self) -> Statistics:
         """Its bound, its roofline, and its busy and waiting times."""
