@@ -88,9 +88,22 @@ def layer_norm_backward(
     weight: Tensor | None,
     *rest: Any,
 ) -> None:
-    """As on a GPU, one kernel runs along the rows and another down the columns."""
-    normal = (fused.load(x) - mean) * rstd
-    result = _input_gradient(_times(fused.load(grad), weight), normal, rstd, _last(x, shape))
+    _row_norm_backward(outs, grad, x, shape, mean, rstd, weight)
+
+
+def _row_norm_backward(
+    outs: Outs,
+    grad: Tensor,
+    x: Tensor,
+    shape: list[int],
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+) -> None:
+    """As on a GPU, one kernel runs along the rows and another down the columns. An RMS norm has no `mean`."""
+    normal = (fused.load(x) if mean is None else fused.load(x) - mean) * rstd
+    scaled = _times(fused.load(grad), weight)
+    result = _input_gradient(scaled, normal, rstd, _last(x, shape), centres=mean is not None)
     _run((outs[0], result), threads=cuda_threads.norm(shape))
     _parameter_gradients(outs[1:], grad, normal, range(x.ndim - len(shape)))
 
@@ -124,10 +137,7 @@ def rms_norm_backward(
     weight: Tensor | None,
     mask: list[bool],
 ) -> None:
-    normal = fused.load(x) * rstd
-    result = _input_gradient(_times(fused.load(grad), weight), normal, rstd, _last(x, shape), centres=False)
-    _run((outs[0], result), threads=cuda_threads.norm(shape))
-    _parameter_gradients(outs[1:], grad, normal, range(x.ndim - len(shape)))
+    _row_norm_backward(outs, grad, x, shape, None, rstd, weight)
 
 
 def _in_groups(x: Any, groups: int) -> Any:

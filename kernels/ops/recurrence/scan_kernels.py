@@ -36,6 +36,14 @@ def _at(x: tuple, *places: Any) -> tl.tensor:
 
 
 @tapein.jit
+def _values_and_gates(t: ScanTensors, place: tuple, e: tl.tensor, live: tl.tensor, in_e: tl.tensor) -> tuple:
+    """`place` is the sequence, the token and the head."""
+    v = tl.load(_at(t.v, *place, e), live & in_e, 0).to(tl.float32)
+    log_decay = tl.load(_at(t.log_decay, *place), live, 0).to(tl.float32)
+    return v, log_decay, tl.load(_at(t.gain, *place), live, 0).to(tl.float32)
+
+
+@tapein.jit
 def scan_step_kernel(
     t: ScanTensors, JOB: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
 ) -> None:
@@ -53,9 +61,7 @@ def scan_step_kernel(
     for token in range(JOB.tokens):
         q = tl.load(_at(t.q, sequence, token, shared, d), in_keys, 0).to(tl.float32)
         k = tl.load(_at(t.k, sequence, token, shared, d), in_keys, 0).to(tl.float32)
-        v = tl.load(_at(t.v, sequence, token, head, e), in_h & in_e, 0).to(tl.float32)
-        log_decay = tl.load(_at(t.log_decay, sequence, token, head), in_h, 0).to(tl.float32)
-        gain = tl.load(_at(t.gain, sequence, token, head), in_h, 0).to(tl.float32)
+        v, log_decay, gain = _values_and_gates(t, (sequence, token, head), e, in_h, in_e)
         state *= tl.exp(log_decay if t.rates is None else log_decay * rates)
         if JOB.delta:
             v -= tl.sum(state * k, 1, keep_dims=True)
@@ -90,9 +96,7 @@ def scan_chunk_kernel(
         live = token < JOB.tokens
         q = tl.load(_at(t.q, sequence, token, head // JOB.group, d), live & in_d, 0).to(JOB.math)
         k = tl.load(_at(t.k, sequence, token, head // JOB.group, d), live & in_d, 0).to(JOB.math)
-        v = tl.load(_at(t.v, sequence, token, head, e), live & in_e, 0).to(tl.float32)
-        log_decay = tl.load(_at(t.log_decay, sequence, token, head), live, 0).to(tl.float32)
-        gain = tl.load(_at(t.gain, sequence, token, head), live, 0).to(tl.float32)
+        v, log_decay, gain = _values_and_gates(t, (sequence, token, head), e, live, in_e)
         so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0, keep_dims=True)
         between = tl.where(row >= col, tl.exp(tl.minimum(so_far - so_far.T, 0.0)), 0.0)
         faded, narrow_state = tl.exp(so_far), state.to(JOB.math)
