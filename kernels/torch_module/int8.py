@@ -22,12 +22,12 @@ from .building import named_tensors
 from .initializers import EagerMode
 
 aten = torch.ops.aten
-_LEAST_PEAK = 1e-30  # for a row of zeros
+_MIN_PEAK = 1e-30  # for a row of zeros
 
 
 def _codes(x: Any) -> tuple[Any, Any]:
     """In f32, with the scale of each slice along the first axis."""
-    scale = x.float().abs().amax(list(range(1, x.dim())), keepdim=True).clamp_min(_LEAST_PEAK) / LARGEST_CODE
+    scale = x.float().abs().amax(list(range(1, x.dim())), keepdim=True).clamp_min(_MIN_PEAK) / LARGEST_CODE
     return (x.float() / scale).round(), scale
 
 
@@ -38,7 +38,7 @@ def _on_chip(
     codes = dev.empty((rows, *pixels, channels), "i8", "codes").permute(0, x.ndim - 1, *range(1, x.ndim - 1))
     steps, value = dev.empty((rows, *[1] * (x.ndim - 1)), "f32", "scales"), fused.load(x).to("f32")
     step = (
-        fused.call("fmax", fused.reduce("peak", fused.call("abs", value), range(1, x.ndim)), _LEAST_PEAK)
+        fused.call("fmax", fused.reduce("peak", fused.call("abs", value), range(1, x.ndim)), _MIN_PEAK)
         / LARGEST_CODE
     )
     fused.run((codes, quantized(value, step, None, "i8")), (steps, step))

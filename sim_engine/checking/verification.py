@@ -145,7 +145,7 @@ def _blame(
         if writer:
             kernel = launch.kernel
             listed = " ".join(f"({kernel.describe(p)})" for p in sorted(guilty)[:_LISTED])
-            more = " ..." * (len(guilty) > _LISTED)
+            more = " ..." if len(guilty) > _LISTED else ""
             return (
                 f"in the tiles of {len(guilty)} of {plural(kernel.program_count, 'program')}: {listed}{more}",
                 writer,

@@ -224,10 +224,8 @@ def _hbm_note(launch: Launch, stalled: bool = False) -> str:
     if nbytes.max() > 1.5 * nbytes.mean() and "die_link" in timing.labels:
         return "its tensors lie on only some of the dies, so the others' memory is idle"
     if nbytes.max() > 1.5 * nbytes.mean():
-        used, rows = (
-            int((nbytes > nbytes.max() / 4).sum()),
-            ", which wait for rows to open" * bool(opens_rows),
-        )
+        used = int((nbytes > nbytes.max() / 4).sum())
+        rows = ", which wait for rows to open" if opens_rows else ""
         return f"the stride camps on {used} of {len(nbytes)} {dram.label} channels{rows}; pad the pitch to spread it"
     if opens_rows:
         return f"the {dram.label} keeps opening rows or moving unused bytes; use longer runs, or a pitch that reaches more banks"

@@ -34,7 +34,7 @@ from .undefined_lanes import (
 _TESTS = np.isnan, np.isinf
 
 
-class Origin(NamedTuple):
+class NonFinite(NamedTuple):
     """The first op behind a value that made a NaN or an infinity, and the lanes that hold what ops made."""
 
     op: Op
@@ -113,7 +113,7 @@ class _ProgramsWatch:
             (loads, LaneFlow(group.ops, rows, partial(_note_use, loads), wary=True))
             for loads in checks.unwritten
         ]
-        self.origins: dict[int, tuple[Origin | None, Origin | None]] = {}  # as in `_TESTS`
+        self.origins: dict[int, tuple[NonFinite | None, NonFinite | None]] = {}  # as in `_TESTS`
         self.infinities_behind: dict[int, Op] = {}  # by the id of an op that made a NaN of them
 
     @cached_property
@@ -173,7 +173,9 @@ class _ProgramsWatch:
                 if source in self.origins and (given := self.origins[source][1]):
                     self.infinities_behind.setdefault(id(op), given.op)
 
-    def _origin(self, kind: int, op: Op, operands: list[Array], value: Array, flagged: bool) -> Origin | None:
+    def _origin(
+        self, kind: int, op: Op, operands: list[Array], value: Array, flagged: bool
+    ) -> NonFinite | None:
         """Lane by lane, since a kernel may discard an infinity that it made and store a deliberate one."""
         test = _TESTS[kind]
         bad = np.broadcast_to(test(value), (self.count, *op.shape))
@@ -185,11 +187,11 @@ class _ProgramsWatch:
                 lanes = bad & apply_views(origin.lanes, operand.views) if OPS[op.name].elementwise else bad
                 if op.name == "where":
                     lanes = lanes & (operands[0] == (number == 1))
-                causes.append(Origin(origin.op, lanes))
+                causes.append(NonFinite(origin.op, lanes))
         if flagged:
-            causes.append(Origin(op, _new_lanes(bad, [test(x) for x in operands], op)))
+            causes.append(NonFinite(op, _new_lanes(bad, [test(x) for x in operands], op)))
         causes = [cause for cause in causes if cause.lanes.any()]
-        return Origin(causes[0].op, reduce(np.logical_or, (x.lanes for x in causes))) if causes else None
+        return NonFinite(causes[0].op, reduce(np.logical_or, (x.lanes for x in causes))) if causes else None
 
     def _see_write(self, op: Op, values: Array) -> None:
         assert op.access is not None

@@ -99,7 +99,7 @@ def _dead(ops: list[Op], dead: dict[int, int | None], useful: set[Role]) -> Iter
 
 
 def _describe(kind: str, op: Op, other: Op | None) -> str:
-    value = f"this {op.name}" + f" ('{op.label}')" * bool(op.label)
+    value = f"this {op.name} ('{op.label}')" if op.label else f"this {op.name}"
     if other is None:
         if kind == "loop_invariant":
             return f"{value} gives the same value as in an earlier iteration. Move it out of the loop."

@@ -27,7 +27,7 @@ class Waste(Finding):
 
     def with_stake(self) -> "Waste":
         """For reporting, once it has been added up: the message says what is at stake."""
-        stake = f"{format_bytes(self.nbytes)}, " * bool(self.nbytes) + format_ns(self.time_ns)
+        stake = (f"{format_bytes(self.nbytes)}, " if self.nbytes else "") + format_ns(self.time_ns)
         return replace(self, message=f"{self.message} At stake: {stake}.")
 
 

@@ -101,7 +101,7 @@ def format_steps(steps: Sequence[StepResult], title: str = "step", runs: int = 1
         rows.append([step.name, step.operator, *cells, step.output.upper().replace("HBM", memory), remarks])
     header = [title, "operator", "time", "share", "roofline", "bound", memory, "output", "fused"]
     more = len(steps) - _MAX_ROWS
-    return format_table(header, rows) + f"\nand {more} more; --json lists them all" * (more > 0)
+    return format_table(header, rows) + (f"\nand {more} more; --json lists them all" if more > 0 else "")
 
 
 @dataclass(repr=False)

@@ -23,7 +23,7 @@ from sim_engine.base.units import printable
 
 from ..extras import require
 from .fingerprint import simulator_digest
-from .own_files import LARGEST_FILE_BYTES
+from .own_files import MAX_FILE_BYTES
 from .points import Evaluation, PointTask, evaluate, failed
 from .runners import DIED, Outcome
 from .study import SIMULATOR
@@ -57,9 +57,7 @@ class Cluster:
             raise InputError(
                 f"cannot reach a Dask scheduler at {address}: {error}. Give the address that 'dask scheduler' prints."
             ) from None
-        contents = {
-            str(path): path.read_bytes() for path in files if path.stat().st_size <= LARGEST_FILE_BYTES
-        }
+        contents = {str(path): path.read_bytes() for path in files if path.stat().st_size <= MAX_FILE_BYTES}
         self._paths = [Path(path) for path in contents]
         digest = hashlib.sha256(b"".join(os.fsencode(x) + y for x, y in contents.items())).hexdigest()
         # A task, since scattered data would be lost with the worker that holds it.

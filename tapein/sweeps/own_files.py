@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .workload import SweepJob
 
-LARGEST_FILE_BYTES = 256 << 20
+MAX_FILE_BYTES = 256 << 20
 """A larger file is not sent, and is compared by its size and date."""
 _IN_A_FOLDER = ("*.rules.json", "*config*.json", "tokenizer.json", "*.safetensors.index.json")
 

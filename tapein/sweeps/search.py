@@ -15,7 +15,7 @@ from .points import Row
 from .space import Point, Space
 
 _FIRST_ROUND = 8
-_SMALLEST_ROUND = 4
+_MIN_ROUND = 4
 # Above any real figure. The sampler goes by rank, so it learns to come nearer to the limits.
 _OUTSIDE = 1e30
 
@@ -63,7 +63,7 @@ def search(
         return trial, point
 
     while len(seen) < count:
-        size = max(_SMALLEST_ROUND, len(seen) // 8) if seen else _FIRST_ROUND
+        size = max(_MIN_ROUND, len(seen) // 8) if seen else _FIRST_ROUND
         asked = [ask() for _ in range(min(size, count - len(seen)))]
         for (trial, _), row in zip(asked, rows_at([point for _, point in asked])):
             study.tell(trial, _losses(goals(), row))

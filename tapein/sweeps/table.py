@@ -22,7 +22,7 @@ from .runners import DIED
 from .space import NUMBER, Value, text_of, value_of
 
 FORMAT_VERSION = 2
-_LARGEST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _TABLE = Output("sweep's table", suffixes=(".csv",))
 _OWN_TABLE = Output("sweep's table", signature=b"", is_updated=True)  # one that a marker vouches for
 _MARKER = Output("sweep's record", suffixes=(".sweep",))
@@ -75,7 +75,7 @@ class ResultTable:
         recorded = _recorded(self._marker) if resumes else {}
         if resumes:
             changed = fingerprint.first_change(recorded)
-            text = read_text(target, "sweep's table", _LARGEST_BYTES)
+            text = read_text(target, "sweep's table", _MAX_BYTES)
             if recorded and not changed:
                 self._read(target, text)
             elif "\n" in text.strip():  # a header alone holds nothing to lose
@@ -193,7 +193,7 @@ def _recorded(marker: IO[bytes]) -> dict[str, str]:
     marker.seek(0)
     recorded: dict[str, str] = {}
     try:
-        for document in map(json.loads, marker.read(_LARGEST_BYTES).splitlines()):
+        for document in map(json.loads, marker.read(_MAX_BYTES).splitlines()):
             if document["format_version"] != FORMAT_VERSION:
                 return {}
             recorded |= document["fingerprint"]

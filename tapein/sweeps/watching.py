@@ -15,7 +15,7 @@ from typing import Any
 
 from ..runtime import user_modules
 from ..runtime.user_modules import drop_outdated_bytecode, file_of, is_users, stamp_of
-from .own_files import LARGEST_FILE_BYTES, imported_names
+from .own_files import MAX_FILE_BYTES, imported_names
 
 ABSENT = "absent"
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
@@ -44,7 +44,7 @@ def file_digest(path: str) -> str:
 @functools.lru_cache(1 << 14)
 def _digest(path: str, stamp: object) -> str:
     try:
-        if (status := os.stat(path)).st_size > LARGEST_FILE_BYTES:
+        if (status := os.stat(path)).st_size > MAX_FILE_BYTES:
             return f"{status.st_size}@{status.st_mtime_ns}"
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
