@@ -133,11 +133,10 @@ def roofline(results: Sequence["LaunchResult"], launches: Sequence[Launch], chip
         }
     )
     is_tall = max(peaks.values()) > 1e4 * min(rates)  # too many decades to label 2 and 5 in each
+    log = {"type": "log", "minorloglabels": "complete", "exponentformat": "none"}
     axes = {
-        "xaxis": axis(
-            f"FLOP per byte of {memory} traffic", type="log", dtick="D2", minorloglabels="complete"
-        ),
-        "yaxis": axis("TFLOP/s", type="log", dtick=1 if is_tall else "D2", minorloglabels="complete"),
+        "xaxis": axis(f"FLOP per byte of {memory} traffic", dtick="D2", **log),
+        "yaxis": axis("TFLOP/s", dtick=1 if is_tall else "D2", **log),
     }
     return {"data": data, "layout": {"height": 300, **axes}}
 

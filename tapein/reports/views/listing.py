@@ -25,15 +25,31 @@ def listing(kernel: KernelProfile, sources: Sources) -> Html:
         missing = "" if sources[file] else " (its text could not be read)"
         rows.append(tag("tr", tag("th", clipped(file, 200) + missing, colspan=len(LINE_COLUMNS) + 2)))
         reach = _CONTEXT_LINES if len(costs) * (2 * _CONTEXT_LINES + 1) <= _MAX_ROWS else 1
-        around = {line + step for line in by_line for step in range(-reach, reach + 1)}
+        shown = {x for line in by_line for x in _with_context(sources, file, line, reach)}
         previous = None
-        for line in sorted(x for x in around if x in by_line or 0 < x <= len(sources[file])):
+        for line in sorted(shown):
             if previous is not None and line > previous + 1:
                 rows.append(_row(None, 0, "...", kernel))
             cost, previous = by_line.get(line), line
             text = sources.text(file, line) or (", ".join(cost.ops) if cost else " ")
             rows.append(_row(cost, line, text, kernel))
     return tag("table", join(rows), class_="listing")
+
+
+def _with_context(sources: Sources, file: str, line: int, reach: int) -> range:
+    """Up to `reach` lines on each side, within the line's own function, and with no blank line at either end."""
+    first = last = line
+    for above in range(line - 1, line - 1 - reach, -1):
+        if text := sources.text(file, above):
+            first = above
+            if text.lstrip().startswith("def "):
+                break
+    for below in range(line + 1, line + 1 + reach):
+        if text := sources.text(file, below):
+            if not text[0].isspace() or text.lstrip().startswith(("def ", "@")):
+                break
+            last = below
+    return range(first, last + 1)
 
 
 def _row(cost: LineCost | None, line: int, text: str, kernel: KernelProfile) -> Html:

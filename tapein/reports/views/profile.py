@@ -106,7 +106,9 @@ class KernelProfile:
         rows += (
             [[f"and {len(rest):,} more", "", "", format_ns(sum(x.time_ns for x in rest)), ""]] if rest else []
         )
-        return ["in module", "phase", "called from", "time", "share"], rows
+        header = ["in module", "phase", "called from", "time", "share"]
+        filled = [i for i in range(len(header)) if any(row[i] for row in rows)]
+        return [header[i] for i in filled], [[row[i] for i in filled] for row in rows]
 
     def variable_table(self, most: int) -> tuple[list[str], list[list[object]]]:
         rows: list[list[object]] = [

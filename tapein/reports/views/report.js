@@ -4,6 +4,7 @@
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]] };
 const MAX_BARS = 4000;
 const DMA = 2;
+const TOOLBAR_PX = 20; // above the legend, which it would otherwise cover
 
 const read = (selector) => JSON.parse(document.querySelector(selector).textContent);
 const unpack = (text, Type) => new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
@@ -14,10 +15,11 @@ const unitsOf = (view) => [...view.colors.keys()].slice(0, -1);
 function draw(element, { data, layout }) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
-    margin: { l: 60, r: 20, t: 28, b: 42 },
+    margin: { l: 60, r: 20, t: 28 + TOOLBAR_PX, b: 42 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
   };
   layout.yaxis = { automargin: true, ...layout.yaxis };
+  layout.height += TOOLBAR_PX;
   element.style.height = `${layout.height}px`;
   return Plotly.newPlot(element, data, { ...shared, ...layout }, CONFIG);
 }

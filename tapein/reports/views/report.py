@@ -60,7 +60,9 @@ def write_report(
     summary: Summary,
     what_if: WhatIf | None,
     leading: dict[str, list[object]],
+    is_model: bool,
 ) -> None:
+    """The charts go by kernel, so a model's table of operators stays in view above them."""
     check_report_path(path)
     headline = printable(clipped(summary.headline, 300))
     timed = [x for x in launches if x.time_ns]
@@ -75,7 +77,7 @@ def write_report(
     def document(ops: str = "") -> Html:
         links = (tag("a", title, href="#" + title.lower().replace(" ", "-")) for title in sections)
         parts = [section(title, *content) for title, content in sections.items()]
-        body = tag("h1", headline), *_verdict(summary), tag("nav", *links), *parts, overview, ops
+        body = tag("h1", headline), *_verdict(summary, is_model), tag("nav", *links), *parts, overview, ops
         return page(headline, *body, style=(_HERE / "report.css").read_text("utf-8"))
 
     def room_bytes() -> int:
@@ -91,8 +93,8 @@ def write_report(
     write_page(path, document(ops), scripts)
 
 
-def _verdict(summary: Summary) -> Iterator[Html]:
-    """The rows under the headline, and folded away the tables that follow them."""
+def _verdict(summary: Summary, is_unfolded: bool) -> Iterator[Html]:
+    """The rows under the headline, and the tables that follow them, which are folded away if the charts repeat them."""
 
     def shown(text: str, max_length: int) -> str:
         return printable(clipped(text, max_length), keep="\n")
@@ -103,7 +105,12 @@ def _verdict(summary: Summary) -> Iterator[Html]:
     yield tag("table", *rows, class_="verdict")
     if summary.details:
         details = tag("pre", shown("\n\n".join(summary.details), _MAX_TEXT))
-        yield tag("details", tag("summary", "The rest of the run's output"), details)
+        yield tag(
+            "details",
+            tag("summary", "The rest of the run's output"),
+            details,
+            open="" if is_unfolded else None,
+        )
 
 
 def _timeline(timeline: Timeline, count: int) -> list[object]:

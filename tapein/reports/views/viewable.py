@@ -87,7 +87,7 @@ class Viewable:
 
         check_report_path(path)
         parts = self._launches(), self.profile(), self._summary(), what_if, self._sections()
-        write_report(path, run_of(self), *parts)
+        write_report(path, run_of(self), *parts, is_model=run_of(self) is not self)
 
     def what_if(self, run_again: "RunAgain | None" = None, run_tuned: "RunAgain | None" = None) -> "WhatIf":
         """Double each resource of the chip in turn, and rank the gains.

@@ -77,6 +77,10 @@ def test_the_verdict_comes_first_and_every_section_follows(result, tmp_path):
     assert not [x for _, found in page.tags for x in (found.get("src"), found.get("href")) if x and "//" in x]
 
 
+def test_a_listing_ends_with_its_kernel(result, tmp_path):
+    assert not [line for line in reported(result, tmp_path).within("code") if line.startswith("@pytest")]
+
+
 def test_the_charts_hold_the_results_figures(result, tmp_path):
     from plotly.graph_objects import Figure
 
