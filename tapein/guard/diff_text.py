@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sim_engine.base.units import format_bytes, format_ns
+from sim_engine.base.units import format_bytes, format_joules, format_ns
 
 from ..reports.tables import format_table
 from ..reports.verdict import NAMES
@@ -17,7 +17,7 @@ _TOTALS: dict[str, tuple[str, Callable[[float], str]]] = {
     "ttft_ms": ("first token", lambda time_ms: format_ns(time_ms * 1e6)),
     "tpot_ms": ("each later token", lambda time_ms: format_ns(time_ms * 1e6)),
     "tokens_per_s": ("tokens a second", "{:.4g}".format),
-    "energy_j": ("energy", "{:.4g} J".format),
+    "energy_j": ("energy", format_joules),
     "area_mm2": ("area", "{:.4g} mm2".format),
     "flops": ("flops", "{:.4g}".format),
     "hbm_read_bytes": ("read from HBM", format_bytes),
@@ -42,6 +42,7 @@ def format_diff(diff: Mapping[str, Any], markdown: bool = False) -> str:
             format_change(relative_change(x["old"], x["new"])),
         ]
         for key, x in diff["totals"].items()
+        if x["old"] or x["new"]
     ]
     blocks.append(table(["total", "old", "new", "change"], totals))
     launches = diff["launches"]

@@ -70,7 +70,8 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
     """Run it as `python path arguments` would, with `device` for a GPU."""
     if not (Path(path).is_file() and os.access(path, os.R_OK)):
         raise InputError(f"{path} is not a file that can be read. Give the path of a Python script.")
-    reads_host_clock = bool(_HOST_CLOCK.search(Path(path).read_bytes()))
+    source = Path(path).read_bytes()
+    reads_host_clock = bool(_HOST_CLOCK.search(source))
     with Patches() as patches, audience.everyone():
         used_stand_in = stand_in.install_if_missing(patches)
         if not all(map(importlib.util.find_spec, ("pandas", "matplotlib"))):  # Triton's report needs both
@@ -90,13 +91,11 @@ def run_script(path: str, arguments: Sequence[str], device: Device) -> ScriptRun
         failure += "With --timing-only kernels write nothing to CPU tensors. If the script needs that, leave it out.\n"
     result = device.result()
     # A script may have nothing to launch, as with its --help. That is said, but is no failure.
+    idle = "the script launched nothing on the chip, so nothing was timed."
+    if b"@tapein.bench" in source:
+        idle += f" For its bench, use: tapein run {path}"
     findings = [
-        replace(
-            x, severity="warning", message="the script launched nothing on the chip, so nothing was timed."
-        )
-        if x.kind == "no_launch"
-        else x
-        for x in result.findings
+        replace(x, severity="warning", message=idle) if x.kind == "no_launch" else x for x in result.findings
     ]
     result = replace(
         result, findings=findings, about=result.about | {"bench": Path(path).name, "script": path}

@@ -3,10 +3,14 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sim_engine.profiling.statistics import Statistics
+
     from ..results.result import BenchResult
 
 _NEAR_ROOFLINE = 0.75
 """From this share on, no change to a kernel's tiles can gain more than a third."""
+_NO_REREADING = 1.2
+"""A memory that is busy for less than this many times the roofline moves little that it need not."""
 _SET_BY_TILES = ("matrix", "hbm", "sram", "cache", "noc", "dma", "latency", "occupancy")
 _LINES = "--profile shows the lines"
 _CHIP = "--what-if ranks changes to the chip"
@@ -48,10 +52,11 @@ def next_step(result: "BenchResult") -> str:
         )
         if can_tune and statistics.bound in _SET_BY_TILES and not is_near:
             return f"--tune searches for better tiles; {_CHIP}"
-    return _for_speed(statistics.bound, is_near, bool(statistics.note))
+    return _for_speed(statistics, is_near)
 
 
-def _for_speed(bound: str, is_near: bool, has_cause: bool) -> str:
+def _for_speed(statistics: "Statistics", is_near: bool) -> str:
+    bound = statistics.bound
     if bound == "matrix":
         if is_near:
             return f"it is near the roofline, so try a narrower dtype; {_CHIP}"
@@ -59,7 +64,9 @@ def _for_speed(bound: str, is_near: bool, has_cause: bool) -> str:
     if bound in ("hbm", "sram"):
         if is_near:
             return f"it is near the roofline, so fuse kernels or narrow the dtype; {_CHIP}"
-        if has_cause:
+        if statistics.note:
             return f"{_LINES} that wait for memory"
+        if statistics.busy_ns.get(bound, 0) < _NO_REREADING * statistics.roofline_ns:
+            return f"it moves little more than it must, so {_BY_BOUND['launch']}"
         return f"reuse more of each load, as with larger blocks; {_LINES} that move the most"
     return _BY_BOUND.get(bound, f"{_LINES} that wait; {_CHIP}")

@@ -181,6 +181,12 @@ def _verification(result: "BenchResult") -> list[str]:
     return [f"yes, {check}" for check in result.checks]
 
 
+def _block_size(constant: object) -> str:
+    """A launch holds a tuple as its text. `(4, 64)` is shown as the grid is: `4x64`."""
+    text = str(constant)
+    return "x".join(re.findall(r"\d+", text)) if re.fullmatch(r"\(\d[\d, ]*\)", text) else text
+
+
 def format_launches(launches: "list[LaunchResult]", is_steered: bool = False) -> str:
     """A row for each kernel, or each of torch's operators, longest first.
 
@@ -194,7 +200,7 @@ def format_launches(launches: "list[LaunchResult]", is_steered: bool = False) ->
     for name, alike in ranked[:_MAX_KERNELS]:
         statistics, longest = combine(x.statistics for x in alike), max(alike, key=lambda x: x.time_ns)
         sizes = {key: x for key, x in longest.constants.items() if x is not None and _TILE_SIZE.search(key)}
-        tiles = " ".join(f"{key}={x}" for key, x in sizes.items())
+        tiles = " ".join(f"{key}={_block_size(x)}" for key, x in sizes.items())
         rows.append(
             {
                 **dict.fromkeys(("kernel", "operator"), name),

@@ -24,6 +24,7 @@ Piece = tuple[str, Point]
 Usage = Mapping[Piece, float]
 
 _AXES = {"tokens": 1, "head": 1, "decode": 2, "prefill": 2}
+_IN_ORDER = ("tokens", "prefill", "decode", "head")
 _TARGET_ERROR = 0.019
 _MAX_SPLITS = 48
 _FIRST_GUESS_MS = {"tokens": (10.0, 0.05)}  # a step, and each token
@@ -84,14 +85,14 @@ class StepTimes:
         }
 
     def weighted_steps(self, usage: Usage) -> list[StepResult]:
-        """The samples' steps, each as often as the usage comes to."""
+        """The samples' steps, each as often as the usage comes to. The head's come last, as in the model."""
         weights: dict[Piece, float] = defaultdict(float)
         for (part, point), count in usage.items():
             for weight, corner in [(1.0, point)] if self.is_exact else self._surfaces[part].corners(point):
                 weights[part, corner] += weight * count
         return [
             replace(step, statistics=step.statistics.scaled(weight))
-            for piece, weight in weights.items()
+            for piece, weight in sorted(weights.items(), key=lambda x: _IN_ORDER.index(x[0][0]))
             for step in self.steps[piece]
         ]
 

@@ -1,5 +1,6 @@
 """`tapein list` and `tapein chips`."""
 
+import inspect
 import json
 import textwrap
 from pathlib import Path
@@ -12,17 +13,27 @@ from sim_engine.base.units import format_bytes, format_rate
 
 from ...reports.tables import format_table
 from .. import options
-from ..output import print_json
+from ..output import print_json, working
 
 if TYPE_CHECKING:
     from hw_models.chip import Chip
 
 
-def list_benches(as_json: options.Json = False) -> None:
+def list_benches(
+    only: Annotated[
+        str | None, typer.Argument(metavar="BENCH|FILE.py[:NAME]", help="Describe this one in full.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """List the installed benches and their parameters."""
-    from ...runtime.benches import installed_benches
+    from ...runtime.benches import find_bench, installed_benches
 
-    benches = installed_benches()
+    if only is None:
+        benches = installed_benches()
+    else:
+        with working(as_json):
+            bench = find_bench(only)
+        benches = {bench.name: bench}
     if as_json:
         listed = [
             {"name": name, "summary": x.summary, "parameters": x.defaults} for name, x in benches.items()
@@ -33,7 +44,8 @@ def list_benches(as_json: options.Json = False) -> None:
         defaults = " ".join(
             key if value is None else f"{key}={value}" for key, value in bench.defaults.items()
         )
-        print(f"{name}: {bench.summary}")
+        text = bench.summary if only is None else inspect.getdoc(bench.function)
+        print(f"{name}: {text}" if text else name)
         print(textwrap.fill(defaults, 100, initial_indent="    ", subsequent_indent="    "))
 
 

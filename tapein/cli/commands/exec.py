@@ -68,7 +68,7 @@ def exec_script(
     if as_json:
         print_json(run.to_dict() | shown.document)
     elif has_result:
-        print(f"\n{run.result}", *shown.texts, "\n".join(run.notes), sep="\n\n")
+        print(f"\n{run.result}", *shown.texts, *filter(None, ["\n".join(run.notes)]), sep="\n\n")
     sys.stdout.flush()
     sys.stderr.write(run.failure)
     raise typer.Exit(run.exit_status)

@@ -101,6 +101,8 @@ def validate(
         print_json({**validation_document(predictions, notes), "ok": not failed})
     else:
         print(format_validation(predictions, notes, worst))
+        if plot is not None:
+            print(f"wrote {plot}")
     raise typer.Exit(1 if failed else 0)
 
 

@@ -33,6 +33,7 @@ def test_decisions_are_printed_when_asked_for_and_always_in_json(tapein_command)
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
+        (("add", "-p", "n=100000", "--tune"), "little more than it must"),
         (("add", "-p", "n=64"), "fuse kernels, or give each launch more work"),
         (("add", "-p", "n=16777216"), "near the roofline, so fuse kernels"),
         (
@@ -46,6 +47,20 @@ def test_decisions_are_printed_when_asked_for_and_always_in_json(tapein_command)
 )
 def test_the_next_step_follows_the_bound(arguments, advice, tapein_command):
     assert advice in rows(tapein_command("run", *arguments).out)["next"]
+
+
+def test_a_block_of_several_axes_is_shown_as_a_shape(tapein_command):
+    assert tapein_command("run", "add", "-p", "n=64").out.rpartition("BLOCK=")[2].strip().isdecimal()
+
+
+def test_a_bench_given_to_exec_is_sent_to_run(tapein_command):
+    assert "use: tapein run" in tapein_command("exec", EXAMPLES / "slow_kernel.py").out
+
+
+def test_one_bench_is_described_in_full(tapein_command):
+    described = tapein_command("list", "gemm").out
+    assert "`sparse` prunes" in described and "k=4096" in described and "softmax" not in described
+    assert "Did you mean 'gemm'" in tapein_command("list", "gem").err
 
 
 def test_a_pytorch_program_is_not_told_to_change_blocks():
