@@ -46,6 +46,10 @@ def next_step(result: "BenchResult") -> str:
         is_near and statistics.bound == "matrix"
     ):
         if 2 * sum(x.time_ns for x in result.launches if x.is_torch_op) > result.time_ns:
+            if any(x.is_compiled for x in result.launches):
+                return (
+                    f"torch.compile has fused what it can, so try a narrower dtype or a larger batch; {_CHIP}"
+                )
             return f"PyTorch's own ops take most of the time, so try torch.compile; {_LINES} that call them"
         can_tune = (
             about.get("bench") and about.get("precision", {}).get("steps") and about.get("tuning") is None

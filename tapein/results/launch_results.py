@@ -70,8 +70,13 @@ class LaunchResult:
 
     @property
     def is_torch_op(self) -> bool:
-        """Whether it runs one of PyTorch's operators with a kernel of the library."""
+        """Whether PyTorch chose its kernel: the library's for an operator, or one that torch.compile wrote."""
         return bool(self.origin and self.origin.kernel)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether torch.compile wrote its kernel. Such a launch has the kernel's name, and not an operator's."""
+        return bool(self.origin and self.origin.kernel == self.name)
 
     @cached_property
     def statistics(self) -> Statistics:

@@ -44,6 +44,11 @@ def users_line(frame: FrameType | None) -> tuple[str, int]:
     return found
 
 
+def _class_name(module: Any) -> str:
+    """That of the user's module, and not of the wrapper that torch.compile puts round it."""
+    return type(module._modules.get("_orig_mod", module)).__name__
+
+
 class Origins:
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -79,7 +84,7 @@ class Origins:
                 self._paths[module] = name.replace("_orig_mod.", "").replace("_orig_mod", "")
             self._paths.setdefault(modules[0], _UNLISTED)
         path = self._paths[modules[0]]
-        return self._path(modules[1:]) if path == _UNLISTED else path or type(modules[-1]).__name__
+        return self._path(modules[1:]) if path == _UNLISTED else path or _class_name(modules[-1])
 
     def _note_forward(self, path: str) -> None:
         number = torch.autograd._get_sequence_nr() - 1

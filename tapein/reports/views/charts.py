@@ -132,10 +132,11 @@ def roofline(results: Sequence["LaunchResult"], launches: Sequence[Launch], chip
             "showlegend": False,
         }
     )
-    is_tall = max(peaks.values()) > 1e4 * min(rates)  # too many decades to label 2 and 5 in each
+    # Over many decades there is no room to label 2 and 5 in each.
+    is_wide, is_tall = high > 1e5 * low, max(peaks.values()) > 1e4 * min(rates)
     log = {"type": "log", "minorloglabels": "complete", "exponentformat": "none"}
     axes = {
-        "xaxis": axis(f"FLOP per byte of {memory} traffic", dtick="D2", **log),
+        "xaxis": axis(f"FLOP per byte of {memory} traffic", dtick=1 if is_wide else "D2", **log),
         "yaxis": axis("TFLOP/s", dtick=1 if is_tall else "D2", **log),
     }
     return {"data": data, "layout": {"height": 300, **axes}}

@@ -58,6 +58,8 @@ def test_three_steps_of_training_give_the_cpus_losses_and_gradients():
     assert "aten::convolution_backward" in names(dev) and not any("aten::silu" in x for x in names(dev))
     fused = {x.origin.phase for x in dev.result().launches if x.name.startswith("triton_")}
     assert fused == {"forward", "backward"}
+    assert all(x.is_compiled == x.name.startswith("triton_") for x in dev.result().launches)
+    assert "try torch.compile" not in str(dev.result()) and "OptimizedModule" not in str(dev.result())
 
 
 def test_fusion_saves_the_traffic_of_the_intermediates_when_only_timing():
