@@ -6,6 +6,7 @@ from typing import Any
 
 from sim_engine.base.errors import KernelError
 
+from ..tracing.tracer import active_tracer
 from . import host, types
 from .operators import true_divide, truth
 from .semantics import ANY_TENSORS, Block, apply, convert, method, plain, promote, promote_all, to_block
@@ -175,7 +176,22 @@ def clamp(x: Any, min: Any, max: Any, propagate_nan: Any = PropagateNan.NONE) ->
         propagate_nan: With `PropagateNan.ALL`, a NaN gives NaN. By default it is skipped.
     """
     value, low, high = promote_all(x, min, max)
+    target = active_tracer().launch.target
+    if target.is_compiled and target.capability >= 90 and value.dtype.is_floating() and _opposite(low, high):
+        # This is one instruction there, which limits the magnitude. So a NaN becomes `high`.
+        return maximum(minimum(value, high, propagate_nan), low, propagate_nan)
     return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
+
+
+def _opposite(low: Block, high: Block) -> bool:
+    """Whether a compiler sees that `low` is `-high`."""
+    below, above = low.node, high.node
+    if below.name == "neg":
+        return below.args[0] is above
+    if below.value is None or above.value is None:
+        return False
+    are_literals = all(x.name == "constant" and "divisor" not in x.attrs for x in (below, above))
+    return are_literals and bool((below.value == -above.value).all())
 
 
 def where(condition: Any, x: Any, y: Any) -> Block:

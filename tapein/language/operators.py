@@ -1,5 +1,6 @@
 """Arithmetic, bitwise and comparison operators on blocks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +88,18 @@ def floor_divide(x: Any, y: Any) -> Block:
 
 def remainder(x: Any, y: Any) -> Block:
     a, b = promote(x, y, divides=True)
+    if a.dtype.is_floating() and active_tracer().launch.target.is_compiled:
+        return _remainder_by_quotient(a, b)
     return apply("rem", (a, b), a.dtype)
+
+
+def _remainder_by_quotient(a: Block, b: Block) -> Block:
+    """A GPU's `%` of floats. Where the quotient rounds up to a whole number, it is a whole `b` from `fmod`."""
+    kind = a.dtype
+    whole = apply("trunc", (apply("div", (a, b), kind),), kind)
+    exact = {"float64": True} if kind is types.float64 else {}
+    rest = apply("fma", (negative(whole), b, a), kind, None, **exact)
+    return apply("where", (apply("abs", (b,), kind) == math.inf, a, rest), kind)
 
 
 def _bitwise(name: str, symbol: str) -> Operator:
