@@ -1,6 +1,8 @@
 """A network of PEs, dies or chips: routers and links as a networkx graph, and the links that a transfer crosses."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -13,6 +15,7 @@ from sim_engine.base.rounding import Array
 Router = tuple[int, int] | str
 Leg = tuple[int, Any, Any, Any]
 """A straight part of a route: its axis (0 is down a column), its line, where it starts on that, and its hops."""
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples never bunch up
 _ROUNDING = 1e-12  # what a running sum may leave on a link that carries nothing
 
 
@@ -47,7 +50,7 @@ class Network:
         self.link_names = [f"{_name(source)}>{_name(target)}" for source, target in self.links]
         self._routes: dict[tuple[Router, Router, bool], list[int]] = {}
         self._even_shares: dict[tuple[int, bool], tuple[Array, Array, float]] = {}
-        self._mean_loads: dict[bool, tuple[float, Array, float]] = {}
+        self._mean_loads: dict[tuple[bool, tuple[int, ...]], tuple[float, float, float]] = {}
 
     def route(self, source: Router, target: Router, second_torus: bool = False) -> list[int]:
         """The links from one router to another, in order."""
@@ -153,21 +156,29 @@ class Network:
         )
         return links[shares > 0], shares[shares > 0], 2.0 * float(share)
 
-    def mean_load(self, is_write: bool) -> tuple[float, Array, float]:
-        """Of evenly spread transfers: the share on one PE's busiest link, that on the busiest of all, and the mean hops.
+    def spread(self, count: int) -> list[int]:
+        """So many PEs, with equal shares of the rows and of the columns, so that no link carries more than it must."""
+        total = len(self.pe_routers)
+        if self.is_crossbar or count >= total:
+            return list(range(min(count, total)))
+        cols, chosen = self._shape[1], list[int]()
+        rows = Counter(rank * total // count // cols for rank in range(count))
+        for row, wanted in rows.items():
+            width = min(cols, total - row * cols)
+            # Each row's comb is shifted, by a part of the gap between its teeth.
+            shift = row * _GOLDEN % 1
+            chosen += (row * cols + int((tooth + shift) * width / wanted) for tooth in range(wanted))
+        return chosen
 
-        The second has an entry for each number of PEs at work, counted from the first.
-        """
-        if is_write not in self._mean_loads:
-            count, load, own = len(self.pe_routers), np.zeros(len(self.links)), 0.0
-            busiest = np.zeros(count)
-            for pe in range(count):
-                links, shares, _ = self.shares(pe, is_write)
-                load[links] += shares
-                own += float(shares.max(initial=0))
-                busiest[pe] = load.max(initial=0) / (pe + 1)
-            self._mean_loads[is_write] = own / count, busiest, float(load.sum()) / count
-        return self._mean_loads[is_write]
+    def mean_load(self, is_write: bool, pes: Sequence[int]) -> tuple[float, float, float]:
+        """Of these PEs' evenly spread transfers: the share on one's busiest link, that on the busiest of all, and the hops."""
+        key = is_write, tuple(pes)
+        if key not in self._mean_loads:
+            links, shares, hops = zip(*(self.shares(pe, is_write) for pe in pes))
+            own = sum(float(x.max(initial=0)) for x in shares)
+            busiest = float(np.bincount(np.concatenate(links), np.concatenate(shares)).max(initial=0))
+            self._mean_loads[key] = own / len(pes), busiest / len(pes), sum(hops) / len(pes)
+        return self._mean_loads[key]
 
     @cached_property
     def even_load(self) -> tuple[Array, Array, Array]:

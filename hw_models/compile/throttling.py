@@ -41,7 +41,7 @@ def clock_share(
             cycles[unit] += total
     moved_bytes, (cache_bytes, memory_bytes) = transfers.total_bytes.total(), transfers.expected_bytes()
     events |= {"dma_bytes": moved_bytes, "cache_bytes": cache_bytes, "hbm_bytes": memory_bytes}
-    events["noc_bytes"] = moved_bytes * hardware.noc.network.mean_load(False)[2]
+    events["noc_bytes"] = moved_bytes * hardware.noc.mean_hops
     energy_pj = {True: 0.0, False: 0.0}  # by whether the voltage of the die changes it
     for (_, event), price_pj in hardware.prices_pj.items():
         energy_pj[event not in OFF_DIE] += events[event] * price_pj / len(kernel.chips)

@@ -1,5 +1,6 @@
 """The network on chip. Each die has its own."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -70,12 +71,23 @@ class Noc(SharedPart):
     def latency_ps(self, hops: float) -> float:
         return float(hops * self.spec.hop_cycles * self.chip.cycle_ps)
 
+    @cached_property
+    def mean_hops(self) -> float:
+        """From memory to a PE."""
+        return self.network.mean_load(False, range(self.chip.pes_per_die))[2]
+
+    def pes_for(self, programs: int) -> Sequence[int]:
+        """Those that a launch uses. A few side by side would crowd their links, unless they share a cluster's SRAM."""
+        if programs >= self.chip.pes_per_die or self.chip.cluster.size_mib:
+            return range(min(programs, self.chip.pe.count))
+        return self.network.spread(programs)
+
     def passage(self, is_write: bool, pes: int) -> Passage:
-        own, busiest, hops = self.network.mean_load(is_write)
         on_first_die = min(pes, self.chip.pes_per_die)
-        # A few PEs crowd their own rows of a mesh.
         is_even = self.chip.hbm.has_dram and self.network.is_crossbar
-        shared = float(busiest[-1 if is_even else on_first_die - 1]) * on_first_die / pes
+        at_work = self.pes_for(self.chip.pes_per_die if is_even else on_first_die)
+        own, busiest, hops = self.network.mean_load(is_write, at_work)
+        shared = busiest * on_first_die / pes
         return Passage(own * self.link_ps_per_byte, shared * self.link_ps_per_byte, self.latency_ps(2 * hops))
 
     def use(self, busy_ps: Array, chip_count: int) -> PartUse:

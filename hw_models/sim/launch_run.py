@@ -101,10 +101,10 @@ class LaunchRun:
     def slots(self, system: System) -> Iterator[tuple[Slot, Iterator[Program]]]:
         """Each place for a resident program, and the queue that it draws from."""
         kernel, env = self.kernel, system.env
-        if kernel.cooperative or any(op.is_sync for group in kernel.groups for op in group.ops):
+        if kernel.synchronises:
             self.gates = Gates(env, kernel, math.ceil(self.hardware.memory.request_ns * PS_PER_NS))
         for pe, number, programs in places(
-            kernel, self.plans, self.hardware.chip.pe.count, self.residency, self.among_others
+            kernel, self.plans, self.hardware.noc, self.residency, self.among_others
         ):
             yield Slot(system, pe, number, self.memory, self.gates), programs
 

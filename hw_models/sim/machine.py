@@ -21,7 +21,7 @@ from .memory_system import MemorySystem
 from .noc_paths import NocPaths
 from .system import System, Warm
 
-TIMING_MODEL_VERSION = 2
+TIMING_MODEL_VERSION = 3
 """Raised whenever the same kernel on the same chip would get a different time."""
 
 

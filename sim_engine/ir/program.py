@@ -146,6 +146,11 @@ class TracedKernel:
         return bool(self.origin and self.origin.kernel)
 
     @property
+    def synchronises(self) -> bool:
+        """Whether its programs may wait for each other."""
+        return self.cooperative or any(op.is_sync for group in self.groups for op in group.ops)
+
+    @property
     def program_count(self) -> int:
         return sum(len(group) for group in self.groups)
 

@@ -41,7 +41,7 @@ def test_without_the_engine_the_vector_unit_runs_the_op(rotate):
     assert result.verified
     assert {x.component_id for x in result.engine.op_log if x.op_name == "hadamard"} == {
         "pe0.pe_math",
-        "pe1.pe_math",
+        "pe8.pe_math",
     }
 
 

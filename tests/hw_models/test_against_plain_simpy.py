@@ -23,9 +23,10 @@ class PlainMachine(ChipMachine):
         self.env, self.memory = simpy.Environment(system.env.now), run.memory
         self.servers = [simpy.Resource(self.env) for _ in system.servers.clocks]
         self.lines = defaultdict(OrderedDict)  # by level and instance
-        count = self.chip.pe.count
         units = defaultdict(lambda: defaultdict(lambda: simpy.Resource(self.env)))
-        for rank, (pe, _, waiting) in enumerate(places(run.kernel, run.plans, count, run.residency), 2):
+        for rank, (pe, _, waiting) in enumerate(
+            places(run.kernel, run.plans, run.hardware.noc, run.residency), 2
+        ):
             self.env.process(self.slot(pe, units[pe], Alarm(self.env, rank), waiting))
         self.env.run()
         return self.env.now

@@ -36,7 +36,7 @@ def test_one_wrong_edge_element_fails_and_is_traced_to_its_writer():
         1,
         (99, 69),
         "3,2",
-        "pe11",
+        "pe15",
     )
     assert check.worst.line == first_line + len(source) - 1
     assert "rows 99 (the far edge) and columns 69 (the far edge); in the tiles of 1 of 12 programs" in str(
