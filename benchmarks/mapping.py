@@ -15,6 +15,7 @@ from typing import Any
 from measuring import Row, best_of, print_rows, seconds, simpy_floor_s
 
 import tapein
+from tapein.reports.scaling import scaling_rows
 
 PE_COUNTS = (4, 8, 16, 32, 64, 128, 256)
 STEPS = {
@@ -44,8 +45,12 @@ def random_job(rng: random.Random) -> Job:
     return bench, sizes
 
 
+def run(job: Job, overrides: dict[str, Any], **options: Any) -> tapein.BenchResult:
+    return tapein.run(job[0], overrides=overrides, sanitize=False, **job[1], **options)
+
+
 def time_ns(job: Job, overrides: dict[str, Any], **options: Any) -> float:
-    return tapein.run(job[0], overrides=overrides, sanitize=False, **job[1], **options).time_ns
+    return run(job, overrides, **options).time_ns
 
 
 def search() -> Iterator[Row]:
@@ -76,8 +81,11 @@ def more() -> Iterator[Row]:
         job, key = random_job(rng), rng.choice(list(STEPS))
         chip = {name: rng.choice(values[1:-2]) for name, values in STEPS.items()}
         at = rng.randrange(len(STEPS[key]) - 1)
-        less, larger = (time_ns(job, chip | {key: x}) for x in STEPS[key][at : at + 2])
-        ratios.append((larger / less, f"{key} {STEPS[key][at : at + 2]}: {job} on {chip}"))
+        less, larger = (run(job, chip | {key: x}) for x in STEPS[key][at : at + 2])
+        why = "".join(f"\n      {label}: {text}" for label, text in scaling_rows(larger))
+        ratios.append(
+            (larger.time_ns / less.time_ns, f"{key} {STEPS[key][at : at + 2]}: {job} on {chip}{why}")
+        )
     slower = sorted((x for x in ratios if x[0] > 1.03), reverse=True)
     for ratio, where in slower:
         print(f"{ratio:.3f} {where}")
@@ -99,10 +107,10 @@ def formats() -> Iterator[Row]:
 def point() -> Iterator[Row]:
     sizes = itertools.count(24)  # a sweep's every point is a new chip, so nothing is remembered
 
-    def run() -> None:
+    def model() -> None:
         tapein.model("llama3-8b", overrides={"pe.count": next(sizes)}, prompt_tokens=2048, new_tokens=128)
 
-    ours, floor = best_of(3, partial(seconds, run), simpy_floor_s)
+    ours, floor = best_of(3, partial(seconds, model), simpy_floor_s)
     yield Row("A point of a Llama 3 8B sweep, to the floor", ours / floor, 30, "x", f"{ours:.2f} s")
 
 

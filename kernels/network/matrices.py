@@ -88,10 +88,11 @@ class MatrixFormat:
         if self.dtype == "i4":
             groups = slice(inputs.start // self.group_size, cdiv(inputs.stop, self.group_size))
             packed = weight("", (outputs, cdiv(k, 2)), "u8", lambda: _packed(parts()[0][:, columns]))
+            # A tile reads a few groups of many outputs, so a group's scales lie side by side, as in GPTQ.
             scales = weight(
-                ".scales", (outputs, cdiv(k, self.group_size)), "f16", lambda: parts()[1][:, groups]
+                ".scales", (cdiv(k, self.group_size), outputs), "f16", lambda: parts()[1][:, groups].T
             )
-            return Matrix(Int4Weights(packed.T, scales.T, self.group_size, k))
+            return Matrix(Int4Weights(packed.T, scales, self.group_size, k))
         held = weight("", (outputs, k), self.dtype, lambda: parts()[0][:, columns]).T
         if self.dtype not in _LARGEST:
             return Matrix(held)

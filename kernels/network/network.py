@@ -24,7 +24,7 @@ class Network:
     Args:
         dev: The device that it runs on.
         keep_log: Without it, each step's ops are dropped once analysed, so that memory stays flat.
-        weight_bytes: The size of all the weights. If it is given and they fit, they stay in the TCMs.
+        weight_bytes: The size of all the weights. If it is given, as many as fit stay in the TCMs.
     """
 
     def __init__(self, dev: Device, keep_log: bool = True, weight_bytes: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""Weights that stay in the TCMs from one inference to the next, where all of a network's have room."""
+"""Weights that stay in the TCMs from one inference to the next: as many of a network's as have room."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,13 +24,15 @@ class ResidentWeights:
         self._left_bytes = 0  # of each TCM
         if total_bytes:
             share_bytes = math.ceil(total_bytes * _PADDING / chip.pe.count)
+            room_bytes = int(_SHARE * chip.tcm_bytes)
             context = {
                 "register_kib": chip.pe.register_kib,
                 "has_dram": chip.hbm.has_dram,
-                "fit": share_bytes <= _SHARE * chip.tcm_bytes,
+                "fit": share_bytes <= room_bytes,
+                "percent_that_fit": min(100 * room_bytes // share_bytes, 100),
             }
             if dev.rules.select(RULES, "weights", context, choices=("tcm", "hbm")) == "tcm":
-                self._hold(share_bytes)
+                self._hold(min(share_bytes, room_bytes))
 
     def _hold(self, nbytes: int) -> None:
         if self._held is not None:

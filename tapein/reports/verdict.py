@@ -22,6 +22,7 @@ from .advice import next_step
 from .decisions import decision_rows, format_precision_table
 from .error_range import basis_of
 from .modules import format_modules
+from .scaling import scaling_rows
 from .summary import Summary
 from .tables import format_table
 
@@ -72,7 +73,7 @@ def summarize(result: "BenchResult") -> Summary:
         rows += [("verified", text) for text in _verification(result)]
         rows.append(("next", next_step(result)))
         rows += _throttling(result)
-        rows += _performance(statistics) + _costs(result.costs, statistics.labels)
+        rows += _performance(statistics) + scaling_rows(result) + _costs(result.costs, statistics.labels)
         if peak_bytes := about.get("peak_memory_bytes"):
             rows.append(("memory", f"{format_bytes(peak_bytes)} at the peak"))
     else:

@@ -26,6 +26,7 @@ class Tuner:
         self.device = device
         self.tuned: dict[object, Search] = {}  # for the result: each different search
         self._searches: dict[object, tuple[int, Search]] = {}  # with the index of its winner
+        self.checked: dict[object, int] = {}  # the winners among the library's mappings in a model
         device.tentative.restore_on_undo(self, ("tuned",))
 
     def measure(self, launch: Callable[[], object], cold: bool = False) -> Trial | Refusal:

@@ -14,7 +14,7 @@ from ...steps import Precision
 from ...tiling import home_in, stream_block
 from ..gemm.gemm import multiply, resolve_step
 from ..gemm.gemm_epilogue import Epilogue, output_tensor
-from ..gemm.gemm_launch import KERNEL_TYPES, operand, sum_partials, tiles_to_try
+from ..gemm.gemm_launch import KERNEL_TYPES, checked_tiles, operand, sum_partials, tiles_to_try
 from ..gemm.gemm_product import Operand, Product
 from ..gemm.gemm_sparse import LEAST_K, sparse_operand
 from ..gemm.gemm_tiles import TileConstraints, Tiles, rank_tiles
@@ -324,4 +324,5 @@ def _launch_windows(
     # A small image has too few tiles for the PEs, so they may share the channels.
     constraints = constraints._replace(split_k=1 if packed or any(constraints[:3]) else None)
     ranked = rank_tiles(available_chip(x.device), product, constraints)
-    x.device.choose(ranked, launch, tiles_to_try(x.device, product, constraints, ranked))
+    tried = tiles_to_try(x.device, product, constraints, ranked)
+    x.device.choose(checked_tiles(x.device, product, constraints, ranked, launch), launch, tried)

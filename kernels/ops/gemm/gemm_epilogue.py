@@ -193,7 +193,13 @@ def _with_residual(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: t
 def store_finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: tuple) -> None:
     """`index` has a block for each axis of the output, and `inside` its mask or None. The last two are masks."""
     out, strides = epilogue.out
-    KIND: tl.constexpr = out.dtype.element_ty
+    total = finished(total, epilogue, index, inside)
+    tl.store(moved(out, index, strides), total, mask=inside[-2] & inside[-1])
+
+
+@tapein.jit
+def finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: tuple) -> tl.tensor:
+    KIND: tl.constexpr = epilogue.out[0].dtype.element_ty
     ACTIVATION: tl.constexpr = epilogue.activation
     OF_CODES: tl.constexpr = total.dtype.is_int()
     if OF_CODES:  # integers stay exact while they can
@@ -230,7 +236,7 @@ def store_finished(total: tl.tensor, epilogue: Epilogue, index: tuple, inside: t
             total = tl.floor(total + 0.5)
         if KIND.primitive_bitwidth < 32:
             total = tl.minimum(tl.maximum(total, KIND.get_int_min_value()), KIND.get_int_max_value())
-    tl.store(moved(out, index, strides), total, mask=inside[-2] & inside[-1])
+    return total
 
 
 @tapein.jit

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapein.estimates import Cache, Costs, TransferCost, smooth_max
 
+from .gemm_kernels import LANE_STEPS
 from .gemm_product import Blocks, Operand, ceil_div
 
 _UNBUFFERED = 1.04
@@ -35,8 +36,8 @@ class Pipeline:
         self.load_b = TransferCost._make([*(x * product.b_count for x in load_b[:3]), load_b.latency_ns])
         self.store = self._transfer(c, (m, n), is_write=True)
         # Only dots into one sum can run on from each other.
-        self.scales_sums = product.half_on_lanes and b.packing > 1
-        chained = product.b_count == 1 and not (product.step_ops or self.scales_sums)
+        scales_sums = product.half_on_lanes and b.packing > 1
+        chained = product.b_count == 1 and not (product.step_ops or scales_sums)
         rows, cols, depth = (m, n, k) if self.chip.matrix.skips_padding else (blocks.m, blocks.n, blocks.k)
         one_dot_ns = costs.dot_ns(rows, cols, ceil_div(depth, b.packing), product.math, chained)
         if product.step_ops:  # a dot for each block of scales
@@ -44,6 +45,8 @@ class Pipeline:
                 rows, cols, product.least_k, product.math
             )
         self.dot_ns = product.b_count * b.packing * one_dot_ns / (1 + product.half_on_lanes)
+        if scales_sums:
+            self.dot_ns = self.dot_ns * (1 - steps // int(LANE_STEPS) / steps)
         self.fill_ns = costs.dot_ns(1, 1, 1, product.math) - costs.dot_ns(1, 1, 1, product.math, True)
         self.vector_ns = costs.vector_ns(blocks.m * blocks.k, a.vector_ops) + costs.vector_ns(
             blocks.k * blocks.n, b.vector_ops * product.b_count
@@ -150,17 +153,15 @@ class Pipeline:
         step_ns = np.maximum(np.maximum(self.dot_ns, self.vector_ns), self.load_ns)
         round_trip_ns = self.load_ns + self.latency_ns + self.vector_ns + self.dot_ns
         period_ns = np.maximum(step_ns, round_trip_ns / stages)
-        if self.scales_sums:  # each step waits for its own dot, so only other programs overlap the two units
-            period_ns = np.maximum(period_ns, self.dot_ns + self.vector_ns)
         waiting_ns = first_ns + (waves - 1) * later_ns + waves * (steps - 1) * period_ns
         vector_ns = steps * self.vector_ns + self.finish_ns + self.costs.vector_ns(self.blocks.tile)
         program_ns = np.maximum(
             np.maximum(steps * self.load_ns, self.store.own_ns),
             np.maximum(steps * self.dot_ns + self.fill_ns, vector_ns),
         )
-        # Short steps let a PE's programs end together, so that it takes more than its share of the last ones.
+        # Short steps let an SM's programs end together, so that it takes more than its share of the last ones.
         last = self.programs % (self.chip.pe.count * residents) * (turns > residents)
-        chance = 0.7 * self.latency_ns / (self.latency_ns + step_ns)
+        chance = self.chip.has_warps * 0.7 * self.latency_ns / (self.latency_ns + step_ns)
         turns = turns + chance * (np.minimum(last, residents) - ceil_div(last, self.chip.pe.count))
         exposed_ns = (waves - 1) * np.maximum(later_ns - step_ns, 0) / residents**2
         working_ns = first_ns + (steps - 1) * step_ns + (turns - 1) * program_ns + exposed_ns

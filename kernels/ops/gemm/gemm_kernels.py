@@ -6,6 +6,9 @@ import tapein.language as tl
 from .gemm_epilogue import Epilogue, accumulate, finish, moved, unravel
 from .gemm_zero_points import Centring
 
+LANE_STEPS = tl.constexpr(4)
+"""With 4-bit weights and `HALF_ON_LANES`, the vector unit takes all of one step in so many, to even the units' work."""
+
 
 @tapein.jit
 def tile_corner(m: int, n: int, band: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple:
@@ -120,15 +123,29 @@ def gemm_kernel(
 
 
 @tapein.jit
-def row_times_codes(row: tuple, packed: tl.tensor, scale: tl.tensor, zero: tl.tensor | None) -> tl.tensor:
-    """The even and odd terms of one row, times packed[runs, pairs, n]. Each run's sum is scaled, and not its weights."""
+def row_times_codes(row: tuple, packed: tl.tensor, zero: tl.tensor | None, USES_DOT: tl.constexpr) -> tuple:
+    """One row times packed[runs, pairs, n], as two sums for each run. The matrix unit may make that of the even terms."""
     RUNS: tl.constexpr = packed.shape[0]
     PAIRS: tl.constexpr = packed.shape[1]
     even, odd = row[0].reshape(RUNS, 1, PAIRS), row[1].reshape(RUNS, PAIRS, 1).to(tl.float32)
-    sums = tl.dot(even, (packed & 15).to(even.dtype), input_precision="ieee")
-    sums += tl.sum(odd * (packed >> 4).to(tl.float32), 1, keep_dims=True)
+    if USES_DOT:
+        sums = tl.dot(even, (packed & 15).to(even.dtype), input_precision="ieee")
+    else:
+        sums = tl.sum(
+            even.reshape(odd.shape).to(tl.float32) * (packed & 15).to(tl.float32), 1, keep_dims=True
+        )
+    beside = tl.sum(odd * (packed >> 4).to(tl.float32), 1, keep_dims=True)
     row_sums = tl.sum(even.to(tl.float32), 2, keep_dims=True) + tl.sum(odd, 1, keep_dims=True)
-    return tl.sum((sums - row_sums * (8 if zero is None else zero)) * scale, 0)
+    return sums, beside - row_sums * (8 if zero is None else zero)
+
+
+@tapein.jit
+def _with_scaled(total: tl.tensor, waiting: tuple | None) -> tl.tensor:
+    """Each run's sum is scaled, and not its weights."""
+    if waiting is None:
+        return total
+    sums, beside, scale = waiting
+    return total + tl.sum((sums + beside) * scale, 0)
 
 
 @tapein.jit
@@ -165,8 +182,9 @@ def gemm_int4_kernel(
     first_row, first_col, m, n = tile_of_program(m, n, band, USED_BLOCK_M or BLOCK_M, USED_BLOCK_N or BLOCK_N)
     batch, split = unravel(tl.program_id(1).to(tl.int64), batch_shape), tl.program_id(2).to(tl.int64)
     rows, cols = first_row + tl.arange(0, BLOCK_M)[:, None], first_col + tl.arange(0, BLOCK_N)[None, :]
-    total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
-    for start in range(split * span, (split + 1) * span, BLOCK_K):
+    total, waiting = tl.zeros((BLOCK_M, BLOCK_N), SUM), None
+    for step in range(span // BLOCK_K):
+        start = split * span + step * BLOCK_K
         depth = start + tl.arange(0, BLOCK_K)[None, :]
         pairs = start // PACKING + tl.arange(0, BLOCK_K // PACKING)[:, None]
         runs = start + RUN * tl.arange(0, BLOCK_K // RUN)[:, None]
@@ -182,12 +200,15 @@ def gemm_int4_kernel(
         packed = packed.reshape(BLOCK_K // RUN, RUN // PACKING, BLOCK_N)
         left = left.to(MATH)
         parts = (left,) if PACKING == 1 else tl.split(left.reshape(BLOCK_M, BLOCK_K // 2, 2))
-        if HALF_ON_LANES:
-            total += row_times_codes(parts, packed, scale, None if zero_points is None else zero)
+        if HALF_ON_LANES:  # a step's sums are scaled while the matrix unit makes those of the next
+            uses_dot = step % LANE_STEPS < LANE_STEPS - 1
+            sums = row_times_codes(parts, packed, None if zero_points is None else zero, uses_dot)
+            total, waiting = _with_scaled(total, waiting), sums + (scale,)
         for half in tl.static_range(0 if HALF_ON_LANES else PACKING):
             codes = (packed if PACKING == 1 else packed >> 4 if half else packed & 15).to(MATH)
             weights = tl.fma(codes, scale, zero) if zero_points is None else (codes - zero) * scale
             total = accumulate(total, parts[half], weights.reshape(BLOCK_K // PACKING, BLOCK_N))
+    total = _with_scaled(total, waiting)
     deliver(total, epilogue, meeting, split, batch, first_row, m, cols, n, PARTS)
 
 

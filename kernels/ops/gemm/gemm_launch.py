@@ -10,7 +10,7 @@ import tapein.language as tl
 from tapein import Chip, Device, Tensor, cdiv, next_power_of_2
 from tapein.estimates import Costs, available_chip
 
-from ...mapping import NEAR_ROOFLINE, contenders
+from ...mapping import NEAR_ROOFLINE, checked, contenders
 from ...tiling import home_in, stream_block
 from .gemm_epilogue import Epilogue
 from .gemm_kernels import sum_partials_kernel
@@ -140,6 +140,8 @@ def launch_product(
             rivals = tried if ratio >= _LIKELY_FASTER else 1
             candidates = [plans[0], *tilings[:rivals], *plans[1:_PLANS_TRIED], *tilings[rivals:]]
             tried = 1 if ratio < _SURELY_FASTER else 1 + rivals
+    if isinstance(candidates[0], Tiles):
+        candidates = [*checked_tiles(dev, product, constraints, tilings, launch)]
     dev.choose(candidates, launch, tried)
 
 
@@ -161,9 +163,25 @@ def tiles_to_try(dev: Device, product: Product, constraints: TileConstraints, ra
     """How many of them `dev.choose` should simulate."""
     if any(constraints[:3]):
         return 1
-    best = ranked[0]
-    steps = product.batch * best.count_of(product.m, product.n) * product.taps * cdiv(product.k, best.block_k)
-    return contenders(dev, [x.estimate_ns for x in ranked], steps, _roofline_ns(dev.chip, product))
+    estimates_ns = [x.estimate_ns for x in ranked]
+    return contenders(dev, estimates_ns, _steps(product, ranked[0]), _roofline_ns(dev.chip, product))
+
+
+def checked_tiles(
+    dev: Device,
+    product: Product,
+    constraints: TileConstraints,
+    ranked: Sequence[Tiles],
+    launch: Callable[[Tiles], None],
+) -> Sequence[Tiles]:
+    if any(constraints[:3]):
+        return ranked
+    return checked(dev, product, [(x.estimate_ns, x) for x in ranked], _steps(product, ranked[0]), launch)
+
+
+def _steps(product: Product, tiles: Tiles) -> int:
+    count = product.batch * tiles.count_of(product.m, product.n)
+    return count * product.taps * cdiv(product.k, tiles.block_k)
 
 
 def _context(dev: Device, dtype: str, product: Product, constraints: TileConstraints) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 The PEs form a grid. One PE of each row fetches that row's tiles of `a` from memory and multicasts them, and
 one of each column does the same for `b`. While the sums of the whole output fit on the chip, each operand is
-read once. A larger output takes several passes.
+read once. A larger output takes several passes, and each stores its result in `SLICES` during the first steps of
+the next: a signal waits for the stores before it, so all the PEs storing at once would stop the multicasts.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import tapein
 import tapein.language as tl
 from tapein import Tensor
 
-from .gemm_epilogue import Epilogue, accumulate, store_finished
+from .gemm_epilogue import Epilogue, accumulate, finished, moved
 
 
 class Channel(NamedTuple):
@@ -62,11 +63,14 @@ def multicast_gemm_kernel(
     BLOCK_K: tl.constexpr,
     MATH: tl.constexpr,
     SUM: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
     row, col = tl.program_id(0).to(tl.int64) // COLS, tl.program_id(0).to(tl.int64) % COLS
     (a_row, a_depth), (b_depth, b_col) = strides
     i, j = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    out, out_strides = epilogue.out
     step = 0
+    held: tuple = ()
     for top in range(0, m, ROWS * tile_m):
         for left in range(0, n, COLS * tile_n):
             rows, cols = top + row * tile_m + i, left + col * tile_n + j
@@ -89,4 +93,9 @@ def multicast_gemm_kernel(
                 b_tile = tl.load(_mailbox(down, col, BLOCK_K, BLOCK_N), b_mask, 0)
                 tl.signal(down.emptied + col * ROWS + row)
                 total = accumulate(total, a_tile.to(MATH), b_tile.to(MATH))
-            store_finished(total, epilogue, (rows, cols), (in_m, in_n))
+                if held and start < SLICES * BLOCK_K:
+                    pointers, values, inside = held
+                    tl.store(pointers, values, inside & (i * SLICES // tile_m == start // BLOCK_K))
+            result = finished(total, epilogue, (rows, cols), (in_m, in_n)).to(out.dtype.element_ty)
+            held = moved(out, (rows, cols), out_strides), result, in_m & in_n
+    tl.store(*held)

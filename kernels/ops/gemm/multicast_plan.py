@@ -17,6 +17,7 @@ from .multicast_kernel import Channel, multicast_gemm_kernel
 
 _STAGES = 2
 _MAX_SIDE, _MAX_DEPTH = 1024, 512
+_MAX_SLICES = 8
 _FEW_STEPS = 32  # which cost the host little
 _MIN_GOOD_DEPTH = 16  # shallower tiles fetch runs too short for any memory
 _PRICE_OF_TWICE_THE_STEPS = 0.03  # share of simulated time worth giving up to halve the host's
@@ -39,6 +40,10 @@ class Plan(NamedTuple):
     def steps(self, product: Product) -> int:
         down, across = self.passes(product.m, product.n)
         return down * across * cdiv(product.k, self.block_k)
+
+    def slices(self, k: int) -> int:
+        """In which a pass's result is stored."""
+        return min(cdiv(k, self.block_k), self.tile_m, _MAX_SLICES)
 
     def reads_once(self, product: Product) -> bool:
         return self.passes(product.m, product.n) == (1, 1) and self.block_k >= min(product.k, _MIN_GOOD_DEPTH)
@@ -67,7 +72,7 @@ def launch_plan(plan: Plan, a: Tensor, b: Tensor, epilogue: Epilogue, math: Any,
             tile_m,
             tile_n,
         ),
-        *(rows, cols, block_m, block_n, block_k, math, accumulator),
+        *(rows, cols, block_m, block_n, block_k, math, accumulator, plan.slices(a.shape[1])),
         pinned=True,
         num_stages=_STAGES,
     )
@@ -157,7 +162,9 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
     # The first step overlaps nothing, and all the PEs store at once.
     storing_ns = np.maximum(store.own_ns, rows * cols * np.maximum(store.hbm_ns, store.shared_ns))
     ends_ns = costs.launch_ns() + 2 * left.latency_ns + memory_ns + moving_ns + storing_ns
-    times_ns = steps * step_ns + ends_ns + (passes - 1) * np.maximum(storing_ns - step_ns, 0) / 2
+    slices = np.minimum(np.minimum(steps // passes, tile_m), _MAX_SLICES)
+    exposed_ns = np.maximum(storing_ns + slices * (moving_ns - step_ns), 0) / 2
+    times_ns = steps * step_ns + ends_ns + (passes - 1) * exposed_ns
     order = np.argsort(
         times_ns * (1 + _PRICE_OF_TWICE_THE_STEPS * np.log2(np.maximum(steps, _FEW_STEPS))), kind="stable"
     )
