@@ -11,9 +11,10 @@ from tapein.estimates import Costs
 Mapping = TypeVar("Mapping")
 
 NEAR_ROOFLINE = 0.93
-_SPREAD, _ROUGH_SPREAD = 1.05, 1.2  # estimates that lie closer than this are often in the wrong order
+# Estimates that lie closer than this are often in the wrong order.
+_SPREAD, _SHORT_SPREAD, _ROUGH_SPREAD = 1.05, 1.1, 1.2
 _MAX_CONTENDERS, _MAX_IF_ROUGH_AND_SHORT = 4, 10
-_SHORT_STEPS = 256
+_SHORT_STEPS = 512
 _MAX_STEPS = 4096  # of all the trials together. A longer launch is steady, and its estimate good
 _MAX_CHECKED_STEPS = 1 << 16  # the same, once an estimate has proved wrong
 _WORTH_FINDING = 0.05  # of a launch's time
@@ -28,9 +29,10 @@ def contenders(
     """
     if dev.chip.has_warps or dev.trusts_estimates or roofline_ns >= NEAR_ROOFLINE * estimates_ns[0]:
         return 1
-    most = _MAX_IF_ROUGH_AND_SHORT if is_rough and steps <= _SHORT_STEPS else _MAX_CONTENDERS
+    is_short = steps <= _SHORT_STEPS
+    most = _MAX_IF_ROUGH_AND_SHORT if is_rough and is_short else _MAX_CONTENDERS
     leading = estimates_ns[: min(most, _MAX_STEPS // max(steps, 1))]
-    close_ns = estimates_ns[0] * (_ROUGH_SPREAD if is_rough else _SPREAD)
+    close_ns = estimates_ns[0] * (_ROUGH_SPREAD if is_rough else _SHORT_SPREAD if is_short else _SPREAD)
     return max((at + 1 for at, x in enumerate(leading) if x <= close_ns), default=1)
 
 

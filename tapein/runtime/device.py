@@ -120,7 +120,7 @@ class Device(Expecting):
         self.rules = RuleSelector(rules)
         self.tune = tune
         self.trusts_estimates = False
-        """Whether operators run their best mapping by estimate without simulating its close rivals.
+        """Whether operators simulate the rivals of their best mapping by estimate only if that proves slow.
 
         A model's device does: its operators' small losses average out, and it has many to map.
         """

@@ -28,11 +28,8 @@ its programs steer on an atomic counter, so they are traced one by one, which ta
 """
 SHARING = ("if_faster", "never")
 """Whether multicast may take the place of another variant."""
-_WORTH_A_CHEAP_TRIAL, _LIKELY_FASTER, _SURELY_FASTER = (
-    1.15,
-    0.95,
-    0.6,
-)  # the estimate with multicast, over that without
+# The estimate with multicast, over that without.
+_WORTH_A_CHEAP_TRIAL, _LIKELY_FASTER, _SURELY_FASTER = 1.05, 0.88, 0.6
 _PLANS_TRIED = 5
 _FEW_MULTICAST_STEPS = 600  # of all the PEs together
 _NEAR_ENOUGH_IN_A_MODEL = 0.88  # of the roofline
@@ -137,9 +134,10 @@ def launch_product(
             _LIKELY_FASTER if dev.trusts_estimates else _WORTH_A_CHEAP_TRIAL if is_cheap else 1
         )
         if is_promising and dev.rules.select(RULES, "sharing", context, SHARING) == "if_faster":
-            rivals = tried if ratio >= _LIKELY_FASTER else 1
-            candidates = [plans[0], *tilings[:rivals], *plans[1:_PLANS_TRIED], *tilings[rivals:]]
-            tried = 1 if ratio < _SURELY_FASTER else 1 + rivals
+            rivals = 0 if ratio < _SURELY_FASTER else tried if ratio >= _LIKELY_FASTER else 1
+            shared = 2 if is_cheap and not dev.trusts_estimates else 1
+            candidates = [*plans[:shared], *tilings[:rivals], *plans[shared:_PLANS_TRIED], *tilings[rivals:]]
+            tried = len(plans[:shared]) + rivals
     if isinstance(candidates[0], Tiles):
         candidates = [*checked_tiles(dev, product, constraints, tilings, launch)]
     dev.choose(candidates, launch, tried)

@@ -12,7 +12,7 @@ from tapein import Chip, Tensor, cdiv, next_power_of_2, replicated, sharded
 from tapein.estimates import Costs, smooth_max
 
 from .gemm_epilogue import Epilogue
-from .gemm_product import Product
+from .gemm_product import Product, ceil_div
 from .multicast_kernel import Channel, multicast_gemm_kernel
 
 _STAGES = 2
@@ -140,14 +140,20 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
     if not plans:
         return ()
     rows, cols, tile_m, tile_n, block_k = np.array([plan[:5] for plan in plans]).T
-    steps, depth = np.array([plan.steps(product) for plan in plans]), np.clip(block_k, 1, max(product.k, 1))
-    passes = steps // -(-max(product.k, 1) // block_k)
+    steps, pass_steps = (
+        np.array([plan.steps(product) for plan in plans]),
+        ceil_div(max(product.k, 1), block_k),
+    )
+    passes, depth = (
+        steps // pass_steps,
+        ceil_div(max(product.k, 1), pass_steps),
+    )  # the mean, as the last is cut short
     left, right = (
         costs.transfer((tile_m, depth), a.strides, a.itemsize),
         costs.transfer((depth, tile_n), b.strides, b.itemsize),
     )
     store = costs.transfer((tile_m, tile_n), c.strides, c.itemsize, is_write=True)
-    handshake_ns = 4 * (costs.signal_ns(rows) + costs.signal_ns(cols))
+    handshake_ns = costs.signal_ns(rows) + costs.signal_ns(cols)
     dot_ns = costs.dot_ns(tile_m, tile_n, depth, product.math, accumulating=True)
     casts_ns = costs.vector_ns(tile_m * depth, a.vector_ops) + costs.vector_ns(depth * tile_n, b.vector_ops)
     # A sender's tile passes its engine into the mailboxes, and again out of its own.
@@ -158,11 +164,11 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
         rows * left.hbm_ns + cols * right.hbm_ns, rows * left.shared_ns + cols * right.shared_ns
     )
     sharing_ns = costs.teams_on_a_link(cols) * depth * tile_n * b.itemsize / costs.push_bytes_per_ns
-    step_ns = smooth_max(dot_ns, casts_ns, moving_ns, memory_ns, sharing_ns, contention=0.1)
-    # The first step overlaps nothing, and all the PEs store at once.
+    step_ns = smooth_max(dot_ns, casts_ns, moving_ns, memory_ns, sharing_ns)
+    # The first step and the last overlap little, and all the PEs store at once.
     storing_ns = np.maximum(store.own_ns, rows * cols * np.maximum(store.hbm_ns, store.shared_ns))
-    ends_ns = costs.launch_ns() + 2 * left.latency_ns + memory_ns + moving_ns + storing_ns
-    slices = np.minimum(np.minimum(steps // passes, tile_m), _MAX_SLICES)
+    ends_ns = costs.launch_ns() + 2 * left.latency_ns + (memory_ns + dot_ns) / 2 + moving_ns + storing_ns
+    slices = np.minimum(np.minimum(pass_steps, tile_m), _MAX_SLICES)
     exposed_ns = np.maximum(storing_ns + slices * (moving_ns - step_ns), 0) / 2
     times_ns = steps * step_ns + ends_ns + (passes - 1) * exposed_ns
     order = np.argsort(

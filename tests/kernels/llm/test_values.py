@@ -30,6 +30,11 @@ def assert_matches(result, model, prompt=PROMPT, row=0):
     np.testing.assert_allclose(result.generated.logits[row], logits, atol=2e-4)
 
 
+def after_the_lookup_ns(result):
+    """A timed run seeds its token ids, so its embedding reads other rows."""
+    return result.time_ns - sum(x.time_ns for x in result.steps if x.name == "embedding")
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     models = {}
@@ -57,8 +62,10 @@ def test_tensor_parallel_chips_give_the_same_even_with_uneven_shares(saved, fami
     folder, model = saved(family)
     result = generate(folder, tp=tp, new_tokens=2)
     assert_matches(result, model)
-    timed = tapein.model(folder, overrides=SMALL, dtype="f32", tp=tp, prompt=PROMPT, new_tokens=2)
-    assert result.time_ns == pytest.approx(timed.time_ns, rel=1e-3)
+    timed = tapein.model(
+        folder, overrides=SMALL, dtype="f32", tp=tp, prompt=PROMPT, new_tokens=2, every_chip=True
+    )
+    assert after_the_lookup_ns(result) == pytest.approx(after_the_lookup_ns(timed), rel=1e-9)
 
 
 def test_a_verified_run_across_nodes_launches_on_every_chip_what_a_timed_run_does(saved):
@@ -76,7 +83,8 @@ def test_a_verified_run_across_nodes_launches_on_every_chip_what_a_timed_run_doe
     for count, run in zip(counts, (result, timed)):
         for x in run.result.launches:
             count[x.name, x.grid, x.chips, x.to_dict()["flops"] // x.repeat] += x.repeat
-    assert counts[0] == counts[1] and result.time_ns == pytest.approx(timed.time_ns, rel=1e-4)
+    assert counts[0] == counts[1]
+    assert after_the_lookup_ns(result) == pytest.approx(after_the_lookup_ns(timed), rel=1e-9)
     assert result.time_ns == pytest.approx(sum(x.time_ns for x in result.steps))
     assert result.time_ns < sum(x.time_ns for x in launches) / 1.3
 
