@@ -156,7 +156,6 @@ LAYOUTS = (
             "torch", *["liger_kernel"] * (cells.get("provider", "").lower() == "liger")
         ),
         timer=lambda cells: "do_bench",
-        kind=lambda cells: cells.get("provider", ""),
     ),
     TableLayout(
         "torch_model",

@@ -30,7 +30,7 @@ _NS_PER_UNIT = {
 }
 # Columns that describe a row and are no parameter of it.
 _LABELS = {"bench", "chip", "source", "phase", "pattern", "streams", "achieved_gbps", "fraction_of_peak"}
-_LABELS |= {"timer", "liger_version"}
+_LABELS |= {"timer", "provider", "liger_version"}
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,8 @@ class _RowReader:
         given = self._parameters(layout.translated(cells), layout, bench)
         values = resolve_parameters(bench.name, bench.function, given)
         parameters = {**layout.implied(values, timer), **{name: values[name] for name in given}}
-        kind = " ".join(filter(None, (bench.name, layout.kind(cells).lower())))
+        words = bench.name, layout.kind(cells).lower(), cells.get("provider", "").lower()
+        kind = " ".join(filter(None, words))
         chip = cells.get("chip", layout.chip)
         return Row(reference, parameters, self._time_ns(cells), chip, kind, where, cells, timer)
 

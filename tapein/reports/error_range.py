@@ -10,7 +10,7 @@ from sim_engine.profiling.statistics import Statistics
 
 MEASURED_CHIPS = ("a100", "a100-pcie-40", "a100-pcie-80", "h100", "b200")
 _SHORT_NS = 20_000  # below this, fixed costs weigh most
-# Measured over simulated time, a little outside the 10th and 90th percentiles of the shipped rows.
+# Measured over simulated time, a little outside the 10th and 90th percentiles of the shipped rows of those chips.
 # The first pair is for short launches, and the second for long ones.
 _RATIOS = {
     "product": ((0.82, 1.32), (0.87, 1.17)),

@@ -105,3 +105,10 @@ def test_the_plain_roofline_uses_published_peaks():
         2 * 4096**3 / 312e3, rel=1e-3
     )
     assert plain_roofline_ns("gemm", {"m": 1, "n": 1000, "k": 1000}, chip) == pytest.approx(2_004_000 / 2039)
+
+
+def test_the_rows_that_no_fit_has_seen_are_scored_apart_from_the_fitted_ones():
+    unseen, fitted = read_tables(["torch_kernels"]), read_tables(["gemm", "attention"])
+    assert (len(unseen.rows), unseen.notes) == (80, [])
+    assert {row.timer for row in unseen.rows} == {"graph"}
+    assert not {row.kind for row in unseen.rows} & {row.kind for row in fitted.rows}
