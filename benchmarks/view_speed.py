@@ -1,5 +1,7 @@
-"""What a trace, a report and a profile cost, as multiples of Phase 1."""
+"""What a trace, a report and a profile cost, as multiples of Phase 1, and what workers save of what-if."""
 
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -53,6 +55,21 @@ def measure(name: str, folder: Path, repeats: int = 3) -> list[Row]:
     ]
 
 
+def what_if() -> Row:
+    command = [sys.executable, "-m", "tapein", "model", "llama3-8b", "--what-if"]
+    apart, alone = (
+        seconds(partial(subprocess.run, [*command, *more], check=True, capture_output=True))
+        for more in ([], ["--workers", "0"])
+    )
+    return Row(
+        "llama3-8b, what-if in workers, to one process",
+        apart / alone,
+        0.7,
+        "x",
+        f"{apart:.1f} s, {alone:.1f} s",
+    )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print_rows([row for name in JOBS for row in measure(name, Path(scratch))])
+        print_rows([row for name in JOBS for row in measure(name, Path(scratch))] + [what_if()])

@@ -125,7 +125,8 @@ class MatrixUnit(Part):
 
     def facts(self) -> list[str]:
         spec = self.spec
-        arrays = f"{plural(spec.count, 'array')} of {spec.rows} x {spec.cols}, {spec.dataflow}"
+        stationary = {"os": "output", "ws": "weight", "is": "input"}[spec.dataflow]
+        arrays = f"{plural(spec.count, 'array')} of {spec.rows} x {spec.cols}, {stationary} stationary"
         narrow = [name for name in NARROW_BITS if spec.native_rate(name)] + (
             ["2:4 sparsity"] if spec.sparse_2_4 else []
         )

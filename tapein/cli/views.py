@@ -38,6 +38,10 @@ class Views:
             "--what-if", None, "Simulate again, tuned and with each resource doubled, and rank the gains."
         ),
     ] = False
+    workers: Annotated[
+        int | None,
+        option("-j --workers", "N", "Processes for --what-if. By default up to 8; 0 stays in this one."),
+    ] = None
     decisions: Annotated[
         bool, option("--decisions", None, "Show the dtypes and kernel variants that were chosen, and why.")
     ] = False
@@ -55,6 +59,11 @@ class Views:
 
     def __post_init__(self) -> None:
         """Refuse what cannot work, before the long work."""
+        if self.workers is not None:
+            from ..workers import MAX_WORKERS
+
+            if not 0 <= self.workers <= MAX_WORKERS:
+                raise InputError(f"--workers {self.workers}: give 0 to {MAX_WORKERS}.")
         if self.trace is not None:
             from ..reports.views.trace import check_trace_path
             from ..reports.views.trace_filter import TraceFilter
@@ -74,7 +83,7 @@ class Views:
         if self.trace is not None:
             trace = result.write_trace(self.trace, self.trace_pe, self.trace_time)
             shown.document["trace"], shown.texts = asdict(trace), [str(trace)]
-        what_if = _what_if(result, job) if self.what_if else None
+        what_if = _what_if(result, job, self.workers) if self.what_if else None
         if self.report is not None:
             result.write_report(self.report, what_if)
             shown.document["report"] = {"file": self.report}
@@ -86,26 +95,33 @@ class Views:
         return shown
 
 
-def _what_if(result: "BenchResult | ModelResult", job: Job | None) -> "WhatIf":
-    """The job runs for time alone, unless that fails to give the run's own time: then its path depends on values."""
+def _what_if(result: "BenchResult | ModelResult", job: Job | None, workers: int | None) -> "WhatIf":
     from ..reports.views.viewable import run_of
 
     if job is None:
         return result.what_if()
-    plain = {"overrides": None, "sanitize": False, "fail_on": (), "waste": False, "keep_launches": False}
-    plain |= {"debug_program": None, "explain_error": False, "keep_inputs": False}
+    run, is_tuned = run_of(result), run_of(result).about["tuning"] is not None
+    again = _Rerun(job, result.time_ns, has_values=run.engine.phase2_s > 0)
+    return result.what_if(again, None if is_tuned else partial(again, tune=True), workers)
+
+
+@dataclass
+class _Rerun:
+    """The job runs for time alone, unless that fails to give the run's own time: then its path depends on values."""
+
+    job: Job
+    time_ns: float
+    has_values: bool
     needs_values: bool | None = None
 
-    def run(chip: Any, **options: Any) -> Any:
-        nonlocal needs_values
-        if needs_values is None:  # the first chip is the unchanged one
+    def __call__(self, chip: Any, **options: Any) -> Any:
+        plain = {"overrides": None, "sanitize": False, "fail_on": (), "waste": False, "keep_launches": False}
+        plain |= {"debug_program": None, "explain_error": False, "keep_inputs": False}
+        if self.needs_values is None:  # the first chip is the unchanged one
             with contextlib.suppress(Exception):
-                timed = job(chip=chip, verify_data=False, **plain)
-                if timed.time_ns == result.time_ns:
-                    needs_values = False
+                timed = self.job(chip=chip, verify_data=False, **plain)
+                if timed.time_ns == self.time_ns:
+                    self.needs_values = False
                     return timed
-            needs_values = run_of(result).engine.phase2_s > 0
-        return job(chip=chip, verify_data=needs_values, **plain, **options)
-
-    is_tuned = run_of(result).about["tuning"] is not None
-    return result.what_if(run, None if is_tuned else partial(run, tune=True))
+            self.needs_values = self.has_values
+        return self.job(chip=chip, verify_data=self.needs_values, **plain, **options)

@@ -224,12 +224,14 @@ def find_bench(reference: str | Path) -> Bench:
         return benches[name]
     if len(own) != 1:
         advice = (
-            f"Choose one, as in {file}:{next(iter(own))}" if own else "Mark a function with @tapein.bench"
+            f"Choose one, as in {file}:{next(iter(own))}"
+            if own
+            else f"Mark a function with @tapein.bench, or run a whole script with: tapein exec {file}"
         )
         raise InputError(
             f"{file} has {len(own)} benches: {', '.join(own)}. {advice}."
             if own
-            else f"{file} has no benches. {advice}."
+            else f"{file} has no benches. {advice}"
         )
     return next(iter(own.values()))
 

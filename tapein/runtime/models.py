@@ -29,6 +29,7 @@ that function's parameters as the option `parameters`.
 """
 
 _KINDS = {"language": "a language model", "onnx": "an ONNX file", "torch": "a PyTorch module"}
+_FOR_OTHER_KINDS = dict.fromkeys(("train", "compile"), "It is for a PyTorch module, given as FILE.py:NAME.")
 _UNLISTED = ("parameters", "keep_log")
 _MODEL_NAME = re.compile(r"(?i).*(\.onnx|config\.json|-a?\d[\dx.]*b|deepseek-r1)|[\w.-]+/[\w-][\w.-]*")
 
@@ -89,7 +90,7 @@ def resolve_options(reference: str, keywords: Mapping[str, Any]) -> dict[str, An
     for key in sorted(key for key in given if plain_key(key) not in spelled):
         if builder:
             raise InputError(f"'{reference}' has no parameter '{key}'. {suggest(key, spelled.values())}")
-        advice = suggest(_flag(key), map(_flag, own))
+        advice = _FOR_OTHER_KINDS.get(key) or suggest(_flag(key), map(_flag, own))
         raise InputError(
             f"'{reference}' is {_KINDS[_kind_of(reference)]}, which has no option {_flag(key)}. {advice}"
         )

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +15,7 @@ from ..output import finish, working
 from ..views import Views
 
 if TYPE_CHECKING:
+    from ...results.result import BenchResult
     from ...runtime.benches import Bench
 
 
@@ -54,7 +55,7 @@ def run_bench(
     # A progress bar would draw over the debugger's prompt.
     with working(as_json), nullcontext() if debug_program is None else listening(lambda *progress: None):
         job = partial(
-            _found(bench).run_afresh,
+            _NamedBench(bench),
             options.parse_pairs(parameters, "-p"),
             chip=chip,
             verify_data=verify_data or save_log is not None,
@@ -76,6 +77,19 @@ def run_bench(
             result.engine.op_log.save(save_log)
         shown = views.show(result, job)
     finish(result, as_json, shown)
+
+
+class _NamedBench:
+    """It is sent to a worker by name, since a bench in a user's file cannot be pickled."""
+
+    def __init__(self, reference: str) -> None:
+        self.reference, self.bench = reference, _found(reference)
+
+    def __call__(self, parameters: dict[str, Any], **keywords: Any) -> "BenchResult":
+        return self.bench.run_afresh(parameters, **keywords)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _NamedBench, (self.reference,)
 
 
 def _found(reference: str) -> "Bench":

@@ -1,9 +1,8 @@
 """The views, as methods of a result. Each imports its code when it is first asked for."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from hw_models.chip import Chip
 from sim_engine.base.errors import InputError
 from sim_engine.base.files import StrPath
 from sim_engine.log.entries import Launch
@@ -89,22 +88,26 @@ class Viewable:
         parts = self._launches(), self.profile(), self._summary(), what_if, self._sections()
         write_report(path, run_of(self), *parts, is_model=run_of(self) is not self)
 
-    def what_if(self, run_again: "RunAgain | None" = None, run_tuned: "RunAgain | None" = None) -> "WhatIf":
+    def what_if(
+        self,
+        run_again: "RunAgain | None" = None,
+        run_tuned: "RunAgain | None" = None,
+        workers: int | None = 0,
+    ) -> "WhatIf":
         """Double each resource of the chip in turn, and rank the gains.
 
         Args:
             run_again: Runs the job on a chip, such as `lambda chip: tapein.run("gemm", chip)`, so that tiles
                 are chosen again. Without it, the logged launches are timed again as they are.
             run_tuned: Does the same with `tune=True`, to look for a better mapping too.
+            workers: Processes to work in. None is one to a core, if the job is long. They need functions that
+                `pickle` can send, such as `functools.partial(tapein.run, "gemm")`.
         """
-        from .what_if import explore, retime
+        from .what_if import WhatIf, explore, retime, time_of
 
-        launches = [] if run_again else self._launches()
-
-        def time_on(chip: Chip) -> float:
-            return float(run_again(chip).time_ns) if run_again else retime(launches, chip)
-
-        run = run_of(self)
+        time_on = partial(time_of, run_again) if run_again else partial(retime, self._launches())
+        tuned_on, run = partial(time_of, run_tuned) if run_tuned else None, run_of(self)
         several_chips = any(x.system_chips > 1 for x in run.launches)
         uses_host = bool(run.statistics.busy_ns.get("host"))
-        return explore(run.chip, time_on, several_chips, uses_host, bool(run_again), run_tuned)
+        baseline_ns, changes, better = explore(run.chip, time_on, several_chips, uses_host, tuned_on, workers)
+        return WhatIf(baseline_ns, bool(run_again), changes, better)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -17,12 +18,17 @@ from sim_engine.base.units import PS_PER_NS, format_ns
 from sim_engine.log.entries import Launch
 from sim_engine.log.timeline import place_in_time
 
+from ...workers import Pool, core_count
 from ..tables import format_table
 
 RunAgain = Callable[[Chip], Any]
 """Runs the whole job on a chip, and returns something with a `time_ns`."""
+Timer = Callable[[Chip], float]
+_Task = tuple[Timer, Chip, dict[str, float]]
 
 _MIN_MAPPING_SPEEDUP = 1.02
+_WORKER_START_S = 1.0
+_MAX_WORKERS = 8  # each holds a run in memory
 
 
 @dataclass(frozen=True)
@@ -101,32 +107,62 @@ def retime(launches: Sequence[Launch], chip: Chip) -> float:
 
 def explore(
     chip: Chip,
-    time_on: Callable[[Chip], float],
+    time_on: Timer,
     several_chips: bool,
     uses_host: bool,
-    chooses_tiles: bool,
-    run_tuned: RunAgain | None = None,
-) -> WhatIf:
+    tuned_on: Timer | None,
+    workers: int | None,
+) -> tuple[float, list[Change], BetterMapping | None]:
     """The unchanged chip is timed in the same way as the others, so that only the change tells them apart."""
-
-    def quietly(changed: Chip, timer: Callable[[Chip], float] = time_on) -> float:
-        with listening(lambda *progress: None), contextlib.redirect_stdout(io.StringIO()):
-            return timer(changed)
-
-    baseline_ns, settings, changes = quietly(chip), Hardware(chip).improvements(several_chips), []
+    began = time.perf_counter()
+    baseline_ns, settings = _quietly(time_on, chip), Hardware(chip).improvements(several_chips)
+    if not baseline_ns:
+        return baseline_ns, [], None
+    if workers is None:
+        is_worth_it = time.perf_counter() - began > _WORKER_START_S / 2 and core_count() > 1
+        workers = min(core_count(), _MAX_WORKERS) * is_worth_it
     if not uses_host:
         settings.pop(HostLink.label, None)
-    for done, (name, overrides) in enumerate(settings.items() if baseline_ns else (), 1):
-        report_progress("what if", done, len(settings) + 1)
-        try:
-            time_ns = quietly(load_chip(chip, overrides))
-            changes.append(Change(name, overrides, time_ns, baseline_ns / (time_ns or baseline_ns)))
-        except TapeinError as error:
-            changes.append(Change(name, overrides, error=str(error).partition("\n")[0]))
-    better = None
-    if run_tuned and baseline_ns:
-        with contextlib.suppress(TapeinError):  # a job that cannot be tuned has no better mapping to offer
-            tuned_ns = quietly(chip, lambda same: float(run_tuned(same).time_ns))
-            if 0 < tuned_ns * _MIN_MAPPING_SPEEDUP < baseline_ns:
-                better = BetterMapping("--tune", tuned_ns, baseline_ns / tuned_ns)
-    return WhatIf(baseline_ns, chooses_tiles, sorted(changes, key=lambda x: -(x.speedup or 0)), better)
+    # The tuned run takes longest, so it starts first.
+    tasks = [(tuned_on, chip, {})] if tuned_on else []
+    tasks += [(time_on, chip, overrides) for overrides in settings.values()]
+    found = {}
+    with contextlib.closing(Pool(workers, _outcome, _died)) as pool:
+        for position, outcome in pool.run(tasks) if workers else enumerate(map(_outcome, tasks)):
+            found[position] = outcome
+            report_progress("what if", len(found), len(tasks) + 1)
+    changes = [
+        Change(name, overrides, error=x)
+        if isinstance(x := found[position], str)
+        else Change(name, overrides, x, baseline_ns / (x or baseline_ns))
+        for position, (name, overrides) in enumerate(settings.items(), bool(tuned_on))
+    ]
+    # A job that cannot be tuned has no better mapping to offer.
+    tuned_ns = found[0] if tuned_on and isinstance(found[0], float) else 0.0
+    is_better = 0 < tuned_ns * _MIN_MAPPING_SPEEDUP < baseline_ns
+    better = BetterMapping("--tune", tuned_ns, baseline_ns / tuned_ns) if is_better else None
+    return baseline_ns, sorted(changes, key=lambda x: -(x.speedup or 0)), better
+
+
+def time_of(run_again: RunAgain, chip: Chip) -> float:
+    return float(run_again(chip).time_ns)
+
+
+def _quietly(timer: Timer, chip: Chip) -> float:
+    with listening(lambda *progress: None), contextlib.redirect_stdout(io.StringIO()):
+        return timer(chip)
+
+
+def _outcome(task: _Task) -> float | str:
+    """The time on the changed chip, or why there is none."""
+    timer, chip, overrides = task
+    try:
+        return _quietly(timer, load_chip(chip, overrides))
+    except TapeinError as error:
+        return str(error).partition("\n")[0]
+    except Exception as error:  # a user's code may refuse a chip in any way
+        return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _died(task: _Task, status: int | None) -> str:
+    return f"its worker died with status {status}, perhaps for lack of memory; try --workers 0"

@@ -127,6 +127,24 @@ def test_what_if_computes_values_for_a_bench_that_acts_on_them(tapein_command, t
     assert outcome.err.count("hello") == 1
 
 
+@pytest.mark.slow
+def test_workers_give_the_same_rows_and_report_a_bench_that_refuses_or_dies(tapein_command, tmp_path):
+    refusals = (
+        "    assert dev.chip.pe.count == 16, 'written for 16'\n"
+        "    if dev.chip.clock_ghz > 1 and __import__('multiprocessing').parent_process():\n"
+        "        __import__('os')._exit(9)\n"
+    )
+    (tmp_path / "picky.py").write_text(SLOW.read_text() + refusals)
+    job = "run", tmp_path / "picky.py", "-p", "size=64", "--what-if", "--json", "--workers"
+    here, apart = (
+        {x["resource"]: x for x in json.loads(tapein_command(*job, count).out)["what_if"]["changes"]}
+        for count in ("0", "2")
+    )
+    assert here.pop("clock")["speedup"] > 1 and "died with status 9" in apart.pop("clock")["error"]
+    assert here == apart and here["PEs"]["error"] == "AssertionError: written for 16"
+    assert "--workers -1: give 0 to" in tapein_command(*job, "-1").err
+
+
 def test_a_change_that_gives_no_chip_is_a_row():
     dev = tapein.Device(overrides={"clock_ghz": 1000})
     run_copy(dev, 1000, 256)
