@@ -90,7 +90,11 @@ def more() -> Iterator[Row]:
     for ratio, where in slower:
         print(f"{ratio:.3f} {where}")
     yield Row(
-        "One step more of a resource, worst", max(ratios)[0], 1.03, "x", f"{len(slower)} of {len(ratios)} are over"
+        "One step more of a resource, worst",
+        max(ratios)[0],
+        1.03,
+        "x",
+        f"{len(slower)} of {len(ratios)} are over",
     )
 
 

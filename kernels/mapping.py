@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from sim_engine.base.units import PS_PER_NS
 from tapein import Device
 from tapein.estimates import Costs
 
@@ -61,7 +60,7 @@ def checked(
             if best_ns is None or best_ns - estimate_ns > max(_WORTH_FINDING * best_ns, least_gain_ns):
                 trial = dev.tuner.measure(partial(launch, mapping))
                 if not isinstance(trial, Exception):
-                    times_ns[at] = sum(x.timing.duration_ps for x in trial) / PS_PER_NS
+                    times_ns[at] = sum(x.timing.duration_ps for x in trial) / 1000  # of one repeat
         known[key] = min(times_ns, key=times_ns.__getitem__, default=0)
     mappings.insert(0, mappings.pop(known[key]))
     return mappings

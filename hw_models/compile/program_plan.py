@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -61,15 +62,13 @@ class ProgramPlan:
         self.end_ps = np.empty((count, len(self.order)))
         self.issue_ps = np.empty((count, len(self.transfer_ops)))
         self.limit = np.empty((count, len(self.transfer_ops)), np.uint8)
-        self._ends, self._issues, self._limits = (
-            struct.Struct(f"{x.shape[1]}{x.dtype.char}") for x in (self.end_ps, self.issue_ps, self.limit)
-        )
+        self._ends, self._issues, self._limits = map(_row_writer, (self.end_ps, self.issue_ps, self.limit))
 
     def record(self, row: int, ends: list[float], issues: list[float], limits: list[int]) -> None:
-        """A program's times and limits. NumPy takes several times as long as `struct` to read a list."""
-        self._ends.pack_into(self.end_ps.data, row * self._ends.size, *ends)
-        self._issues.pack_into(self.issue_ps.data, row * self._issues.size, *issues)
-        self._limits.pack_into(self.limit.data, row * self._limits.size, *limits)
+        """A program's times and limits."""
+        self._ends(row, ends)
+        self._issues(row, issues)
+        self._limits(row, limits)
 
     def _step(self, op: int) -> Step:
         unit, waits, cost = self._units[op], self.placement.waits_for[op], self._costs[op]
@@ -96,7 +95,7 @@ class ProgramPlan:
             times_ps -= zero_ps
         shape = self.end_ps.shape
         end_ps = self.end_ps.take([self.position[op] for op in range(shape[1])], axis=1)
-        del self.end_ps, self.tiles
+        del self.end_ps, self._ends, self.tiles
         work = np.empty(shape, np.uint32)
         work[:] = [cost if isinstance(cost, int) else 0 for cost in self._costs]
         for op in self._ragged:
@@ -113,3 +112,10 @@ class ProgramPlan:
         return GroupTiming(
             self.placement, self.pe, self.slot, self.begin_ps, start_ps, end_ps, work, hbm_bytes, limit
         )
+
+
+def _row_writer(table: Array) -> Callable[[int, Sequence[float]], None]:
+    """NumPy takes several times as long as `struct` to read a list."""
+    layout, memory = struct.Struct(f"{table.shape[1]}{table.dtype.char}"), table.data
+    pack_into, row_bytes = layout.pack_into, layout.size
+    return lambda row, values: pack_into(memory, row * row_bytes, *values)

@@ -48,6 +48,7 @@ class MemorySystem:
             memory.bytes_per_ns if memory.is_hashed else self.chip.hbm.bandwidth_gb_s / self._slowdown
         )
         self._routes: dict[tuple[int, int], _Routes] = {}
+        self._memory_demands: dict[tuple[int, int, int], tuple[Demand, Array | float, float]] = {}
         self._has_port_cache = any(not level.pes for level in hardware.caches)
         # Tiles that overlap without being equal share their bytes in a cache that all PEs pass.
         self._tiles = transfers.distinct_tiles() if self._has_port_cache else {}
@@ -147,7 +148,11 @@ class MemorySystem:
             )
         channel_bytes: Array | float = 0.0
         if is_miss:
-            in_memory, channel_bytes, least_ps = self._memory_demand(home, pe, number)
+            # An even spread asks the same of the memory from any PE.
+            key = home, 0 if kind.spread is None else pe, number
+            if key not in self._memory_demands:
+                self._memory_demands[key] = self._memory_demand(home, pe, number)
+            in_memory, channel_bytes, least_ps = self._memory_demands[key]
             # A cache at the ports answers a write itself, and passes it on as fast as the memory takes it.
             if not (self._has_port_cache and kind.is_write):
                 # A transfer outlasts its slowest DRAM server if it reaches few channels at a time. It ends

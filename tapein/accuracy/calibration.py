@@ -1,6 +1,5 @@
 """Fitting named keys of a chip to measurements, and scoring the fit on rows that it never saw."""
 
-import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +12,7 @@ from hw_models.chip_file import hardware_keys, load_chip
 from sim_engine.base.errors import InputError, suggest
 from sim_engine.base.rounding import Array
 
+from ..extras import require
 from ..reports.tables import format_table
 from .predict import Prediction, Predictor
 from .scores import SCHEMA_VERSION, group_scores, grouped, score
@@ -82,8 +82,7 @@ def calibrate(
     cases: Sequence[Case], keys: Sequence[str], predict: Predictor, hold_out: float = 0.25, rounds: int = 6
 ) -> Calibration:
     """Each round runs the fitted rows once for each key, and once more."""
-    if importlib.util.find_spec("scipy") is None:
-        raise InputError("calibrating needs SciPy. Install it with: pip install 'tapein[calibrate]'")
+    require("calibrating", "scipy")
     names = sorted({case.chip.name for case in cases})
     if len(names) > 1:
         raise InputError(f"the rows are of several chips: {', '.join(names)}. Choose one with --chip.")

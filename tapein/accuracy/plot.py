@@ -1,6 +1,5 @@
 """Predicted against measured time, a panel for each chip and kind of row."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from sim_engine.base.errors import InputError
 from sim_engine.base.files import Output, StrPath, check_output, write_atomically
 
+from ..extras import require
 from .predict import Prediction
 from .scores import grouped, score
 
@@ -24,8 +24,7 @@ def check_plot(path: StrPath) -> None:
     """Refuse a plot that cannot be made before the rows are run."""
     if Path(path).suffix.lower()[1:] not in _FORMATS:
         raise InputError(f"cannot plot to {path}: end its name with one of .{', .'.join(_FORMATS)}.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("a plot needs matplotlib. Install it with: pip install 'tapein[report]'")
+    require("a plot", "matplotlib")
     check_output(path, _PLOT)
 
 
@@ -46,7 +45,7 @@ def save_plot(predictions: Sequence[Prediction], path: StrPath) -> None:
 def _draw(axes: Any, title: str, group: Sequence[Prediction]) -> None:
     times = np.array([(x.case.row.measured_ns, x.time_ns, x.roofline_ns) for x in group]) / 1e3
     measured, predicted, roofline = times.T
-    ends = np.array([times[:, :2].min() / 3, times[:, :2].max() * 2])
+    ends = np.array([times[:, :2].min() / 4, times[:, :2].max() * 2.5])
     found = score(group)
     axes.fill_between(ends, 0.8 * ends, 1.2 * ends, color="0.88", linewidth=0, label="within 20%")
     axes.plot(ends, ends, color="0.4", linewidth=0.6)
@@ -56,5 +55,6 @@ def _draw(axes: Any, title: str, group: Sequence[Prediction]) -> None:
     axes.set(
         xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (µs)", ylabel="predicted (µs)"
     )
+    axes.tick_params(which="minor", labelbottom=False, labelleft=False)  # they overlap in a narrow range
     axes.set_title(title, fontsize=11, parse_math=False)
     axes.legend(loc="upper left", fontsize=8, frameon=False)

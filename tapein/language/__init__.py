@@ -164,6 +164,8 @@ core = standard = sys.modules[f"{__name__}.core"] = sys.modules[f"{__name__}.sta
 
 
 def __getattr__(name: str) -> Any:
+    if name.startswith("__"):  # Python probes for these on every import, and needs no advice
+        raise AttributeError(name)
     public = [
         known
         for known, value in globals().items()

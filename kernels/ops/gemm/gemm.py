@@ -203,7 +203,12 @@ def _with_lanes_if_faster(chip: Chip, product: Product) -> Product:
 
 
 def multiply(
-    a: Tensor, b: Tensor | Int4Weights, epilogue: Epilogue, step: StepPrecision, constraints: TileConstraints
+    a: Tensor,
+    b: Tensor | Int4Weights,
+    epilogue: Epilogue,
+    step: StepPrecision,
+    constraints: TileConstraints,
+    is_minor: bool = False,
 ) -> None:
     """The work of `gemm`, for operators that have resolved their own dtypes and epilogue."""
     if not epilogue.out.size:
@@ -282,4 +287,5 @@ def multiply(
         start,
         (),
         multicast if is_plain and is_free else None,
+        is_minor,
     )

@@ -101,10 +101,12 @@ def launch_product(
     start: Callable[[Start], None],
     preferred: Sequence[Tiles] = (),
     multicast: Callable[[Plan], None] | None = None,
+    is_minor: bool = False,
 ) -> None:
     """`start` launches the kernel. `dtype` is that of the left operand, for the rules to match.
 
     The `preferred` tiles are tried before those of the estimate. `multicast` launches a plan, if the operands allow one.
+    A product that `is_minor` is so small a part of its operator that no rivals are worth simulating.
     """
     dev = epilogue.out.device
     context = _context(dev, dtype, product, constraints)
@@ -126,6 +128,8 @@ def launch_product(
 
     if multicast and variant == "multicast":
         candidates, tried = [*ranked_plans(Costs(chip), product)[:_PLANS_TRIED], *tilings], 1
+    elif is_minor:
+        tried = 1
     elif multicast and not chip.has_warps and _moves_much(dev, product, tilings[0]):
         plans = [x for x in ranked_plans(Costs(chip), product) if x.steps(product) <= _MAX_MULTICAST_STEPS]
         ratio = plans[0].estimate_ns / tilings[0].estimate_ns if plans else math.inf
@@ -138,7 +142,7 @@ def launch_product(
             shared = 2 if is_cheap and not dev.trusts_estimates else 1
             candidates = [*plans[:shared], *tilings[:rivals], *plans[shared:_PLANS_TRIED], *tilings[rivals:]]
             tried = len(plans[:shared]) + rivals
-    if isinstance(candidates[0], Tiles):
+    if isinstance(candidates[0], Tiles) and not is_minor:
         candidates = [*checked_tiles(dev, product, constraints, tilings, launch)]
     dev.choose(candidates, launch, tried)
 

@@ -112,7 +112,7 @@ def router_logits(x: Tensor, router: Tensor, step: Any) -> Tensor:
     if not as_dtype(step.math).is_float:
         raise InputError(f"moe computes in floats, not in {step.math}. Set another math dtype.")
     logits = x.device.empty((len(x), router.shape[1]), "f32", "logits")
-    multiply(x, router, Epilogue(logits), step, TileConstraints(split_k=None))
+    multiply(x, router, Epilogue(logits), step, TileConstraints(split_k=None), is_minor=True)
     return logits
 
 
