@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hw_models.chip import Chip
+from hw_models.compile.throttling import settled_share
 from hw_models.hardware import Hardware
 from hw_models.part import Passage
 from sim_engine.base.dtypes import F32, as_dtype
@@ -219,6 +220,27 @@ class Costs:
         """The least time of a launch with so much work for the matrix units and for main memory."""
         least_ns = flops / self.chip.matrix_flops_per_ns(format), nbytes / self.hardware.memory.bytes_per_ns
         return self.launch_ns() + max(least_ns)
+
+    def throttling_ns(
+        self, matrix_ns: Any, memory_ns: Any, products: Any, format: str, moved_bytes: Any, sum_bytes: Any
+    ) -> Any:
+        """What the power limit adds to a launch that keeps a matrix unit and main memory busy for so long.
+
+        Its PEs together load and store `moved_bytes`, and their dots read and write `sum_bytes` of sums.
+        """
+        hardware, bits = self.hardware, multiplier_bits(format)
+        if hardware.power_limit_w is None:
+            return 0.0
+        events = {
+            f"products_{bits}bit": products,
+            "product_bytes": products * bits / 8,
+            "value_bytes": sum_bytes,
+            "dma_bytes": moved_bytes,
+            "noc_bytes": moved_bytes * hardware.noc.mean_hops,
+            "hbm_bytes": memory_ns * hardware.memory.bytes_per_ns,
+        }
+        slowed_ns = matrix_ns / settled_share(hardware, events, matrix_ns, memory_ns)
+        return _larger(slowed_ns, memory_ns) - _larger(matrix_ns, memory_ns)
 
     def teams_on_a_link(self, cols: Any) -> Any:
         """If every `cols`-th PE is of one team, how many teams' multicasts share a link. A mesh's own columns share none."""

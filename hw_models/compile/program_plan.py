@@ -62,7 +62,9 @@ class ProgramPlan:
         self.end_ps = np.empty((count, len(self.order)))
         self.issue_ps = np.empty((count, len(self.transfer_ops)))
         self.limit = np.empty((count, len(self.transfer_ops)), np.uint8)
-        self._ends, self._issues, self._limits = map(_row_writer, (self.end_ps, self.issue_ps, self.limit))
+        self._ends, self._issues, self._limits = (
+            _row_writer(x) for x in (self.end_ps, self.issue_ps, self.limit)
+        )
 
     def record(self, row: int, ends: list[float], issues: list[float], limits: list[int]) -> None:
         """A program's times and limits."""

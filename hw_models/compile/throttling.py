@@ -6,6 +6,10 @@ So it is that of a chip that runs such launches for long enough to settle.
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from sim_engine.base.units import PS_PER_NS
 from sim_engine.ir.program import TracedKernel
@@ -42,9 +46,6 @@ def clock_share(
     moved_bytes, (cache_bytes, memory_bytes) = transfers.total_bytes.total(), transfers.expected_bytes()
     events |= {"dma_bytes": moved_bytes, "cache_bytes": cache_bytes, "hbm_bytes": memory_bytes}
     events["noc_bytes"] = moved_bytes * hardware.noc.mean_hops
-    energy_pj = {True: 0.0, False: 0.0}  # by whether the voltage of the die changes it
-    for (_, event), price_pj in hardware.prices_pj.items():
-        energy_pj[event not in OFF_DIE] += events[event] * price_pj / len(kernel.chips)
 
     programs = math.prod(kernel.grid)
     busiest = math.ceil(programs / chip.pe.count) / kernel.program_count  # one PE's share of the work
@@ -56,15 +57,24 @@ def clock_share(
         cache_bytes / hardware.cache.server_bytes_per_ns / len(kernel.chips),
         busiest * max(transfers.total_bytes.values(), default=0) / hardware.dma.server_bytes_per_ns,
     )
-    fixed_ns = chip.launch_overhead_ns + hardware.idle_latency_ns
+    on_each_chip = {event: count / len(kernel.chips) for event, count in events.items()}
+    return float(settled_share(hardware, on_each_chip, compute_ps / PS_PER_NS, moving_ns))
 
-    def power_w(share: float) -> float:
-        time_ps = max(compute_ps / share, moving_ns * PS_PER_NS) + fixed_ns * PS_PER_NS + 1
-        squared = chip.power.voltage(share * chip.clock_ghz, chip.clock_ghz) ** 2
-        return squared * (hardware.static_w + energy_pj[True] / time_ps) + energy_pj[False] / time_ps
 
+def settled_share(hardware: Hardware, events: Mapping[str, Any], compute_ns: Any, moving_ns: Any) -> Any:
+    """Of the clock, for one chip's `events` and least times. They are numbers, or arrays of candidates."""
+    chip = hardware.chip
+    energy_pj: dict[bool, Any] = {True: 0.0, False: 0.0}  # by whether the voltage of the die changes it
+    for (_, event), price_pj in hardware.prices_pj.items():
+        energy_pj[event not in OFF_DIE] = energy_pj[event not in OFF_DIE] + events.get(event, 0) * price_pj
     lowest = chip.power.min_clock_ghz / chip.clock_ghz if chip.power.min_clock_ghz else _LOWEST_SHARE
-    share = 1.0
-    while power_w(share) > limit_w and share - _STEP >= lowest:
-        share = round(share - _STEP, 3)
-    return share
+    shares = np.round(1 - _STEP * np.arange(max(int((1 - lowest) / _STEP + 1e-9), 0) + 1), 3)
+    squared = chip.power.voltage(shares * chip.clock_ghz, chip.clock_ghz) ** 2
+    on_die, off_die, compute, moving = (
+        np.asarray(x)[..., None] for x in (energy_pj[True], energy_pj[False], compute_ns, moving_ns)
+    )
+    fixed_ns = chip.launch_overhead_ns + hardware.idle_latency_ns
+    time_ps = (np.maximum(compute / shares, moving) + fixed_ns) * PS_PER_NS + 1
+    is_within = squared * (hardware.static_w + on_die / time_ps) + off_die / time_ps <= hardware.power_limit_w
+    is_within[..., -1] = True
+    return shares[is_within.argmax(axis=-1)]

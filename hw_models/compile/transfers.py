@@ -206,10 +206,11 @@ class Transfers:
 
     def expected_bytes(self) -> tuple[float, float]:
         """Through the chip's cache and through main memory, roughly, and without a simulation."""
+        moved = {use: x for use, x in self.moved_bytes.items() if is_main_memory(use[0].copies(0)[0][1])}
         if not self._cache.size_mib:
-            return 0.0, self.total_bytes.total()
+            return 0.0, sum(moved.values())
         through_cache = through_memory = 0.0
-        for (buffer, is_write), nbytes in self.moved_bytes.items():
+        for (buffer, is_write), nbytes in moved.items():
             reach = self.reach_bytes(buffer, is_write) * len(self._chips)
             stays = is_write or 2 * reach <= self._cache.size_mib * 2**20
             through_cache += nbytes / (1 if is_write else self.multicast(buffer))

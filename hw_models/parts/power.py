@@ -1,5 +1,9 @@
 """The power limit, and the voltage that each clock needs."""
 
+from typing import Any
+
+import numpy as np
+
 from ..keys import Amount, Rate, Section, key
 
 
@@ -19,7 +23,7 @@ class PowerKeys(Section):
     )
     min_voltage: Rate = key(0.75, "lowest voltage, as a share of that at the reference clock", le=1)
 
-    def voltage(self, clock_ghz: float, top_clock_ghz: float) -> float:
+    def voltage(self, clock_ghz: Any, top_clock_ghz: float) -> Any:
         """As a share of that at the reference clock."""
         above = clock_ghz / (self.reference_clock_ghz or top_clock_ghz) - 1
-        return max(1 + self.voltage_slope * above, self.min_voltage)
+        return np.maximum(1 + self.voltage_slope * above, self.min_voltage)

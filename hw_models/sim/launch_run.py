@@ -53,7 +53,7 @@ class LaunchRun:
         costs = [op_costs(*group, hardware, warps, resident) for group in groups]
         share = clock_share(kernel, schedules, costs, self.transfers, hardware)
         self.clock = Clock(
-            share, *(chip.power.voltage(x * chip.clock_ghz, chip.clock_ghz) for x in (share, 1))
+            share, *(float(chip.power.voltage(x * chip.clock_ghz, chip.clock_ghz)) for x in (share, 1))
         )
         cycle_ps = [x.cycle_ps / share for x in (hardware.matrix, hardware.vector, *hardware.engines)]
         cycle_ps.insert(Unit.DMA, 0.0)

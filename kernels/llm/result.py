@@ -17,6 +17,7 @@ from tapein.reports.steps import (
     plural,
 )
 from tapein.reports.summary import Summary
+from tapein.reports.verdict import clock_rows
 
 from .generation import Generated
 from .graph import Attention, Experts, LatentAttention
@@ -119,10 +120,11 @@ class DecoderResult(ModelResult):
             ),
             (
                 "energy",
-                f"an estimated {format_joules(token_energy_j)} for each new token, at {self.result.power_w:.4g} W "
-                f"and {self.area_mm2:.4g} mm2{' a chip' if self.chips > 1 else ''}",
+                f"an estimated {format_joules(token_energy_j)} for each new token, at {self.result.power_w:.4g} W"
+                f"{' in all,' if self.chips > 1 else ''} and {self.area_mm2:.4g} mm2{' a chip' if self.chips > 1 else ''}",
             ),
         ]
+        rows += clock_rows(self.result, is_sampled=not isinstance(self, LanguageResult))
         if unused := about["precision"]["unused"]:
             rows.append(("unused", f"in the plan: {', '.join(unused)}"))
         if windows := [x for x in self.layer_windows if x]:

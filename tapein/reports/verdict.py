@@ -72,7 +72,7 @@ def summarize(result: "BenchResult") -> Summary:
         rows.append(("range", f"{low} to {high}, four times in five; {basis_of(result.chip).words}"))
         rows += [("verified", text) for text in _verification(result)]
         rows.append(("next", next_step(result)))
-        rows += _throttling(result)
+        rows += clock_rows(result)
         rows += _performance(statistics) + scaling_rows(result) + _costs(result.costs, statistics.labels)
         if peak_bytes := about.get("peak_memory_bytes"):
             rows.append(("memory", f"{format_bytes(peak_bytes)} at the peak"))
@@ -102,12 +102,14 @@ def summarize(result: "BenchResult") -> Summary:
     return Summary(headline, rows, [text for text in details if text])
 
 
-def _throttling(result: "BenchResult") -> list[tuple[str, str]]:
+def clock_rows(result: "BenchResult", is_sampled: bool = False) -> list[tuple[str, str]]:
+    """The launches of a run that `is_sampled` are only samples of those that it stands for."""
     activity, chip = result.statistics.activity, result.chip
     if not (throttled_ns := activity.get("throttled_ns")):
         return []
     clock_ghz = chip.clock_ghz * (1 - activity["lost_clock_ns"] / throttled_ns)
-    share = min(throttled_ns / (sum(x.time_ns * len(x.chips) for x in result.launches) or 1), 1)
+    whole_ns = result.time_ns if is_sampled else sum(x.time_ns * len(x.chips) for x in result.launches)
+    share = min(throttled_ns / (whole_ns or 1), 1)
     when = f", for {share:.0%} of the time" if share < 0.995 else ""
     limit_w, power_w = Hardware(chip).power_limit_w or 0, result.power_w / result.costs.chips
     text = (

@@ -144,3 +144,15 @@ def test_a_convolution_on_part_of_a_block_is_right():
     result = tapein.run("conv2d", overrides=chip, verify_data=True, **job)
     assert any(x.constants.get("USED_BLOCK_M") or x.constants.get("USED_BLOCK_N") for x in result.launches)
     assert result.verified and not result.findings
+
+
+def test_under_a_power_limit_more_stacks_are_not_spent_on_a_wasteful_mapping():
+    chip = {"pe.count": 32, "matrix.rows": 128, "matrix.cols": 128, "noc.link_bytes_per_cycle": 1024}
+    chip |= {"power.limit_w": 400, "energy.process_scale": 0.7}
+    few, many = (
+        tapein.run("gemm", overrides=chip | {"hbm.stacks": x}, sanitize=False, m=2048, n=4096, k=4096)
+        for x in (4, 8)
+    )
+    assert many.time_ns < 1.03 * few.time_ns
+    # Bytes between TCMs are no reason to think that a launch waits for main memory, and so draws little.
+    assert few.launches[0].name == "multicast_gemm_kernel" and max(few.power_w, many.power_w) < 1.05 * 400

@@ -16,6 +16,10 @@ from .kernel import Plan
 
 WARP_SIZE = 32
 _PROGRAMS_PER_PE = 2  # enough to hide each other's latency
+_CACHE_TRIP, _L1_TRIP = (
+    0.5,
+    0.25,
+)  # a load that ends there, with its arithmetic and store, to one that ends at the DRAM
 
 
 class Threads(NamedTuple):
@@ -64,6 +68,16 @@ def _with_resident_rows(threads: Threads, estimate: Estimate) -> list[tuple[floa
     ]
 
 
+def _reread_trip(threads: Threads, estimate: Estimate) -> float:
+    """How long a later pass waits for a load, to the first. The rows under way stay in the nearest cache that holds them."""
+    costs, row = estimate.costs, estimate.shape[estimate.program.kept :]
+    itemsize = estimate.layouts[0].itemsize
+    held_bytes = _resident_rows(threads, estimate) * math.prod(row) * itemsize
+    if held_bytes <= costs.chip.tcm_bytes:
+        return _L1_TRIP
+    return _CACHE_TRIP if held_bytes * costs.chip.pe.count <= costs.cache_bytes else 1.0
+
+
 def _paced(threads: Threads, estimate: Estimate, plan: Plan) -> Plan:
     """With the cap on loads that makes a PE take as many round trips to memory as the kernel's threads do."""
     shape, kept = estimate.shape, estimate.program.kept
@@ -71,7 +85,8 @@ def _paced(threads: Threads, estimate: Estimate, plan: Plan) -> Plan:
     passes = 1 if plan.holds_rows else max(sum(map(bool, estimate.passes)), 1)
     if threads.per_row:
         # Bringing a block's sums together, through shuffles and barriers, lasts about as long as a trip.
-        trips = passes * cdiv(math.prod(shape[kept:]), threads.per_row * threads.elements)
+        turns = cdiv(math.prod(shape[kept:]), threads.per_row * threads.elements)
+        trips = turns * (1 + (passes - 1) * _reread_trip(threads, estimate))
         trips += len(estimate.program.reductions)
         at_once = _resident_rows(threads, estimate) / (math.prod(shape[:kept]) * trips)
     else:
@@ -79,5 +94,5 @@ def _paced(threads: Threads, estimate: Estimate, plan: Plan) -> Plan:
             estimate.costs.chip.pe.max_warps * WARP_SIZE * threads.elements / (math.prod(shape) * passes)
         )
         if not estimate.streams_an_input:
-            at_once *= 2  # a trip that ends at the cache is half as long
+            at_once /= _CACHE_TRIP
     return replace(plan, loads_in_flight=math.ceil(loaded * at_once) or None)

@@ -30,6 +30,7 @@ class Pipeline:
         self.whole_programs = product.batch * (product.m // m) * (product.n // n) * splits
         a, b, c = product.a, product.b, product.c
         self.band = self._band()
+        self.step_bytes = k * (m * a.itemsize + n * b.itemsize * product.b_count / b.packing)
         a_missed, b_missed = ([self._missed_shares(x)[side] for x in costs.caches] for side in (0, 1))
         self.load_a = self._transfer(a, (m, k), missed=a_missed)
         load_b = self._transfer(b, (ceil_div(k, b.packing), n), missed=b_missed)
@@ -88,8 +89,8 @@ class Pipeline:
         )
         return 1 / (a_uses * (product.taps if cache.is_at_ports else 1)), 1 / b_uses
 
-    def _memory_ns(self) -> Any:
-        """The time for which all programs together occupy the busier of the shared parts."""
+    def _shared_ns(self) -> tuple[Any, Any]:
+        """The time for which all programs together occupy the busiest link or cache, and main memory."""
         a, b, store, finish = self.load_a, self.load_b, self.store, self.product.finish
         rows, cols = self.filled
         written = np.where(
@@ -98,7 +99,21 @@ class Pipeline:
         stored = rows * cols * written / self.product.c.itemsize
         shared = self.steps * (rows * a.shared_ns + cols * b.shared_ns) + stored * store.shared_ns
         hbm = self.steps * (rows * a.hbm_ns + cols * b.hbm_ns) + stored * store.hbm_ns
-        return self.programs * smooth_max(shared, hbm)
+        return self.programs * shared, self.programs * hbm
+
+    def _throttling_ns(self, memory_ns: Any) -> Any:
+        """Under a power limit, tiles that move more bytes lower the clock. A GPU's libraries do not allow for that."""
+        product, steps = self.product, self.programs * self.steps
+        if self.chip.has_warps:
+            return 0
+        return self.costs.throttling_ns(
+            self._turns() * self.steps * self.dot_ns,
+            memory_ns,
+            product.products,
+            product.math,
+            steps * self.step_bytes,
+            steps * 2 * self.blocks.tile * product.b_count * product.sum_bytes,
+        )
 
     def enough_programs(self, stages: Any) -> Any:
         """On a PE, to hide all their waits. More would only fetch at once at the start, and share out the work worse."""
@@ -169,11 +184,12 @@ class Pipeline:
         tail_ns = (
             (steps - 1) * period_ns * (self.whole_programs > self.chip.pe.count * residents) * (last > 0)
         )
-        memory_ns = self._memory_ns()
+        shared_ns, hbm_ns = self._shared_ns()
+        memory_ns = smooth_max(shared_ns, hbm_ns)
         memory_ns = np.maximum(memory_ns, memory_ns * (1 - last / self.programs) + tail_ns)
         launch_ns = smooth_max(np.maximum(waiting_ns, working_ns), memory_ns + bare_ns)
         launch_ns *= np.where((stages == 1) & (steps > 1), _UNBUFFERED, 1)
-        return self.costs.launch_ns() + launch_ns + self._reducing_ns()
+        return self.costs.launch_ns() + launch_ns + self._reducing_ns() + self._throttling_ns(hbm_ns)
 
     def _reducing_ns(self) -> Any:
         """The partial sums of a split k are read back and added: by one split of each tile, or by a second launch."""

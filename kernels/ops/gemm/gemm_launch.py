@@ -151,8 +151,7 @@ def _roofline_ns(chip: Chip, product: Product) -> float:
     m, n, k = product.m, product.n, product.k
     sized = (product.a, m * k), (product.b, k * product.taps * n / product.b.packing), (product.c, m * n)
     least_bytes = sum(count * x.itemsize for x, count in sized if x.home == "memory")
-    flops = 2 * m * n * k * product.taps * product.b_count
-    return Costs(chip).roofline_ns(product.batch * flops, product.math, product.batch * least_bytes)
+    return Costs(chip).roofline_ns(2 * product.products, product.math, product.batch * least_bytes)
 
 
 def _moves_much(dev: Device, product: Product, tiles: Tiles) -> bool:

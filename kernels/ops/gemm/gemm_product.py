@@ -60,6 +60,10 @@ class Product:
     half_on_lanes: bool = False  # whether the vector unit makes half of the products
 
     @property
+    def products(self) -> int:
+        return self.batch * self.m * self.n * self.k * self.taps * self.b_count
+
+    @property
     def sum_bytes(self) -> int:
         return as_dtype(self.accumulator).itemsize
 

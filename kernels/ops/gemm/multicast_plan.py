@@ -171,6 +171,12 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
     slices = np.minimum(np.minimum(pass_steps, tile_m), _MAX_SLICES)
     exposed_ns = np.maximum(storing_ns + slices * (moving_ns - step_ns), 0) / 2
     times_ns = steps * step_ns + ends_ns + (passes - 1) * exposed_ns
+    fetching_ns = steps * (rows * left.hbm_ns + cols * right.hbm_ns) + passes * rows * cols * store.hbm_ns
+    moved_bytes = depth * ((cols + 2) * rows * tile_m * a.itemsize + (rows + 2) * cols * tile_n * b.itemsize)
+    sum_bytes = 2 * rows * cols * tile_m * tile_n * product.sum_bytes
+    times_ns = times_ns + costs.throttling_ns(
+        steps * dot_ns, fetching_ns, product.products, product.math, steps * moved_bytes, steps * sum_bytes
+    )
     order = np.argsort(
         times_ns * (1 + _PRICE_OF_TWICE_THE_STEPS * np.log2(np.maximum(steps, _FEW_STEPS))), kind="stable"
     )

@@ -124,7 +124,7 @@ def explore(
     if not uses_host:
         settings.pop(HostLink.label, None)
     # The tuned run takes longest, so it starts first.
-    tasks = [(tuned_on, chip, {})] if tuned_on else []
+    tasks: list[_Task] = [(tuned_on, chip, {})] if tuned_on else []
     tasks += [(time_on, chip, overrides) for overrides in settings.values()]
     found = {}
     with contextlib.closing(Pool(workers, _outcome, _died)) as pool:
