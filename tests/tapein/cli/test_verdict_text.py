@@ -106,7 +106,7 @@ def test_an_unknown_dtype_is_offered_only_what_would_work(arguments, ending, tap
     assert "bool" not in outcome.err and "u64" not in outcome.err
 
 
-@pytest.mark.parametrize(("limit_w", "is_met"), [(20, False), (130, True)])
+@pytest.mark.parametrize(("limit_w", "is_met"), [(20, False), (115, True)])
 def test_a_power_limit_that_no_clock_meets_is_said_to_be_so(limit_w, is_met, tapein_command):
     sizes = "-p", "m=2048", "-p", "n=2048", "-p", "k=2048"
     clock = rows(tapein_command("run", "gemm", *sizes, "--set", f"power.limit_w={limit_w}").out)["clock"]
