@@ -138,7 +138,10 @@ class Hardware:
         for part in self.parts:
             if part.is_present and (several_chips or getattr(part, "is_per_chip", True)):
                 found |= part.improvements()
-        found |= {"clock": {"clock_ghz": 2 * chip.clock_ghz}}
+        found["clock"] = {"clock_ghz": 2 * chip.clock_ghz}
+        if self.power_limit_w and not chip.power.reference_clock_ghz:
+            # Or else every clock would need less voltage than now, and the limit would seem to allow more.
+            found["clock"]["power.reference_clock_ghz"] = chip.clock_ghz
         found |= {"power limit": {"power.limit_w": 2 * (self.power_limit_w or 0)}}
         found |= {"launch overhead": {"launch_overhead_ns": chip.launch_overhead_ns / 2}}
         return {name: settings for name, settings in found.items() if all(settings.values())}

@@ -3,6 +3,8 @@ import json
 import pytest
 from tiny_models import LLAMA
 
+import tapein
+
 BENCH = """
 import tapein
 import tapein.language as tl
@@ -45,3 +47,9 @@ def test_a_model_is_mapped_again_for_a_change(tapein_command, tmp_path):
     changes = json.loads(tapein_command(*job, "--what-if").out)["what_if"]["changes"]
     (more_pes,) = (x for x in changes if x["resource"] == "PEs")
     assert more_pes["time_ns"] == json.loads(tapein_command(*job, "--set", "pe.count=2").out)["time_ns"]
+
+
+def test_a_higher_clock_gains_nothing_where_the_power_limit_already_lowers_it():
+    result = tapein.run("gemm", overrides={"power.limit_w": 120}, m=2048, n=2048, k=2048, split_k=1)
+    speedups = {x.resource: x.speedup for x in result.what_if().changes}
+    assert speedups["clock"] < 1.03 and speedups["power limit"] > 1.1
