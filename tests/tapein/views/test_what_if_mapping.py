@@ -52,4 +52,6 @@ def test_a_model_is_mapped_again_for_a_change(tapein_command, tmp_path):
 def test_a_higher_clock_gains_nothing_where_the_power_limit_already_lowers_it():
     result = tapein.run("gemm", overrides={"power.limit_w": 120}, m=2048, n=2048, k=2048, split_k=1)
     speedups = {x.resource: x.speedup for x in result.what_if().changes}
-    assert speedups["clock"] < 1.03 and speedups["power limit"] > 1.1
+    (launch,) = result.launches
+    assert speedups["clock"] == pytest.approx(1, abs=0.01) and launch.to_dict()["clock_share"] < 0.95
+    assert speedups["power limit"] == pytest.approx(1 / launch.to_dict()["clock_share"], rel=0.02)
