@@ -159,8 +159,8 @@ class Network:
     def spread(self, count: int) -> list[int]:
         """So many PEs, with equal shares of the rows and of the columns, so that no link carries more than it must."""
         total = len(self.pe_routers)
-        if self.is_crossbar or count >= total:
-            return list(range(min(count, total)))
+        if self.is_crossbar:
+            return list(range(count))
         cols, chosen = self._shape[1], list[int]()
         rows = Counter(rank * total // count // cols for rank in range(count))
         for row, wanted in rows.items():

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, TypeVar
 
+from sim_engine.base.errors import InputError
+
 MAX_TRIES = 3
 MAX_WORKERS = 512
 
@@ -22,6 +24,11 @@ Result = TypeVar("Result")
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_workers(count: int | None) -> None:
+    if count is not None and not 0 <= count <= MAX_WORKERS:
+        raise InputError(f"--workers {count}: give 0 to {MAX_WORKERS}.")
 
 
 class _Worker:
@@ -42,7 +49,7 @@ class _Worker:
 
 
 class Pool(Generic[Task, Result]):
-    """Workers start when there is work for them, and stay for the next call."""
+    """Workers start when there is work for them, and stay for the next call. A pool of none works in this process."""
 
     def __init__(
         self, size: int, function: Callable[[Task], Result], on_death: Callable[[Task, int | None], Result]
@@ -54,6 +61,9 @@ class Pool(Generic[Task, Result]):
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
         """Each task's position and result, as it finishes."""
+        if not self._size:
+            yield from enumerate(map(self._function, tasks))
+            return
         waiting = enumerate(tasks)
         while True:
             while len(self._busy) < self._size and (entry := next(waiting, None)):

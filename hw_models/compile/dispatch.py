@@ -37,8 +37,8 @@ def places(
     # Among others, it prefers the PEs that it would have had alone.
     pes = [*dict.fromkeys([*(() if kernel.pinned else noc.pes_for(per_chip)), *range(used)])]
     # A GPU's dispatcher is greedy, and programs that wait for each other need every place.
-    is_greedy = noc.chip.has_warps or among_others or kernel.pinned or kernel.synchronises
-    evens_out = 1 < residency < per_chip / pe_count and not is_greedy
+    is_greedy = noc.chip.has_warps or among_others or kernel.pinned
+    evens_out = 1 < residency < per_chip / pe_count and not (is_greedy or kernel.synchronises)
     for position, chip in enumerate(kernel.chips):
         first, stop = position * per_chip, (position + 1) * per_chip
         parts = (

@@ -124,7 +124,7 @@ class DecoderResult(ModelResult):
                 f"{' in all,' if self.chips > 1 else ''} and {self.area_mm2:.4g} mm2{' a chip' if self.chips > 1 else ''}",
             ),
         ]
-        rows += clock_rows(self.result, is_sampled=not isinstance(self, LanguageResult))
+        rows += clock_rows(self.result)
         if unused := about["precision"]["unused"]:
             rows.append(("unused", f"in the plan: {', '.join(unused)}"))
         if windows := [x for x in self.layer_windows if x]:

@@ -95,12 +95,12 @@ def predictor(workers: int = 1) -> Iterator[Predictor]:
     """A function from cases to predictions. Its workers last from one call to the next."""
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"--jobs {workers}: should be between 1 and {MAX_WORKERS}.")
-    pool = Pool(workers, _times_or_error, _died)
+    pool = Pool(workers if workers > 1 else 0, _times_or_error, _died)
 
     def predict(cases: Sequence[Case], stage: str = "running rows") -> list[Prediction]:
         found: list[Prediction] = []
         early = {}  # results are taken in the order of the rows, so that an error names the first bad one
-        for position, result in pool.run(cases) if workers > 1 else enumerate(map(_times_or_error, cases)):
+        for position, result in pool.run(cases):
             early[position] = result
             while times := early.pop(len(found), None):
                 if isinstance(times, InputError):

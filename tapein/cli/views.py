@@ -60,10 +60,9 @@ class Views:
     def __post_init__(self) -> None:
         """Refuse what cannot work, before the long work."""
         if self.workers is not None:
-            from ..workers import MAX_WORKERS
+            from ..workers import check_workers
 
-            if not 0 <= self.workers <= MAX_WORKERS:
-                raise InputError(f"--workers {self.workers}: give 0 to {MAX_WORKERS}.")
+            check_workers(self.workers)
         if self.trace is not None:
             from ..reports.views.trace import check_trace_path
             from ..reports.views.trace_filter import TraceFilter
@@ -100,7 +99,8 @@ def _what_if(result: "BenchResult | ModelResult", job: Job | None, workers: int 
 
     if job is None:
         return result.what_if()
-    run, is_tuned = run_of(result), run_of(result).about["tuning"] is not None
+    run = run_of(result)
+    is_tuned = run.about["tuning"] is not None
     again = _Rerun(job, result.time_ns, has_values=run.engine.phase2_s > 0)
     return result.what_if(again, None if is_tuned else partial(again, tune=True), workers)
 

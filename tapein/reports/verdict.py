@@ -102,14 +102,12 @@ def summarize(result: "BenchResult") -> Summary:
     return Summary(headline, rows, [text for text in details if text])
 
 
-def clock_rows(result: "BenchResult", is_sampled: bool = False) -> list[tuple[str, str]]:
-    """The launches of a run that `is_sampled` are only samples of those that it stands for."""
+def clock_rows(result: "BenchResult") -> list[tuple[str, str]]:
     activity, chip = result.statistics.activity, result.chip
     if not (throttled_ns := activity.get("throttled_ns")):
         return []
     clock_ghz = chip.clock_ghz * (1 - activity["lost_clock_ns"] / throttled_ns)
-    whole_ns = result.time_ns if is_sampled else sum(x.time_ns * len(x.chips) for x in result.launches)
-    share = min(throttled_ns / (whole_ns or 1), 1)
+    share = min(throttled_ns / (result.activity_ns or 1), 1)
     when = f", for {share:.0%} of the time" if share < 0.995 else ""
     limit_w, power_w = Hardware(chip).power_limit_w or 0, result.power_w / result.costs.chips
     text = (

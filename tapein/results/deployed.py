@@ -45,5 +45,9 @@ class DeployedRun(BenchResult):
     def statistics(self) -> Statistics:
         return self.totals or super().statistics
 
+    @property
+    def activity_ns(self) -> float:
+        return self.time_ns if self.totals else super().activity_ns
+
     def costs_on(self, chip: Chip) -> Costs:
         return estimate_costs(chip, self.activity, self.time_ns, max(self.chips, chip.system.chips or 1))

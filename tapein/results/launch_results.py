@@ -41,6 +41,7 @@ class LaunchResult:
         waves: How many rounds of programs the PEs take to run the grid.
         stream: The number of its stream.
         repeat: How many equal launches it stands for.
+        is_torch_op: Whether PyTorch chose its kernel: the library's for an operator, or one that torch.compile wrote.
     """
 
     def __init__(self, launch: Launch) -> None:
@@ -49,7 +50,7 @@ class LaunchResult:
             launch
         )  # None once forgotten. Later launches may yet slow the log's own
         self.name, self.grid, self.constants = kernel.name, kernel.grid, kernel.constants
-        self.origin = kernel.origin
+        self.origin, self.is_torch_op = kernel.origin, kernel.is_torch_op
         self.chips, self.system_chips = kernel.chips, kernel.system_chips
         self.repeat, self.time_ps = launch.repeat, timing.duration_ps * launch.repeat
         self.start_ps, self.stream = launch.start_ps, launch.stream
@@ -67,11 +68,6 @@ class LaunchResult:
     def time_ns(self) -> float:
         """The simulated time of all its repeats."""
         return self.time_ps / PS_PER_NS
-
-    @property
-    def is_torch_op(self) -> bool:
-        """Whether PyTorch chose its kernel: the library's for an operator, or one that torch.compile wrote."""
-        return bool(self.origin and self.origin.kernel)
 
     @property
     def is_compiled(self) -> bool:

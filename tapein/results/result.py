@@ -71,6 +71,11 @@ class BenchResult(Viewable):
         """The simulated time from the first launch's start to the last one's end."""
         return self.time_ps / PS_PER_NS
 
+    @property
+    def activity_ns(self) -> float:
+        """The time over which `statistics.activity` was counted: that of each launch, on each of its chips."""
+        return sum(x.time_ns * len(x.chips) for x in self.launches)
+
     @cached_property
     def time_range_ns(self) -> tuple[float, float]:
         """Where the time on real hardware would lie, four times in five."""

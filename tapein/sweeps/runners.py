@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from sim_engine.base.errors import InputError
-
-from ..workers import MAX_TRIES, MAX_WORKERS, Pool, core_count
+from ..workers import MAX_TRIES, Pool, check_workers, core_count
 from .points import Evaluation, PointTask, evaluate, failed
 
 DIED = "the worker died"
@@ -22,18 +20,9 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class InThisProcess:
-    def run(self, tasks: Iterable[PointTask]) -> Iterator[Outcome]:
-        return enumerate(map(evaluate, tasks))
-
-    def close(self) -> None:
-        pass
-
-
 def local_runner(workers: int | None) -> Runner:
-    if workers is not None and not 0 <= workers <= MAX_WORKERS:
-        raise InputError(f"--workers {workers}: give 0 to {MAX_WORKERS}.")
-    return InThisProcess() if workers == 0 else Pool(workers or core_count(), evaluate, _died)
+    check_workers(workers)
+    return Pool(core_count() if workers is None else workers, evaluate, _died)
 
 
 def _died(task: PointTask, status: int | None) -> Evaluation:

@@ -16,10 +16,8 @@ from .kernel import Plan
 
 WARP_SIZE = 32
 _PROGRAMS_PER_PE = 2  # enough to hide each other's latency
-_CACHE_TRIP, _L1_TRIP = (
-    0.5,
-    0.25,
-)  # a load that ends there, with its arithmetic and store, to one that ends at the DRAM
+# A load that ends there, with its arithmetic and store, to one that ends at the DRAM.
+_CACHE_TRIP, _L1_TRIP = 0.5, 0.25
 
 
 class Threads(NamedTuple):

@@ -30,7 +30,7 @@ class Pipeline:
         self.whole_programs = product.batch * (product.m // m) * (product.n // n) * splits
         a, b, c = product.a, product.b, product.c
         self.band = self._band()
-        self.step_bytes = k * (m * a.itemsize + n * b.itemsize * product.b_count / b.packing)
+        self.load_bytes = k * (m * a.itemsize + n * b.itemsize * product.b_count / b.packing)
         a_missed, b_missed = ([self._missed_shares(x)[side] for x in costs.caches] for side in (0, 1))
         self.load_a = self._transfer(a, (m, k), missed=a_missed)
         load_b = self._transfer(b, (ceil_div(k, b.packing), n), missed=b_missed)
@@ -101,17 +101,17 @@ class Pipeline:
         hbm = self.steps * (rows * a.hbm_ns + cols * b.hbm_ns) + stored * store.hbm_ns
         return self.programs * shared, self.programs * hbm
 
-    def _throttling_ns(self, memory_ns: Any) -> Any:
+    def _throttling_ns(self, turns: Any, memory_ns: Any) -> Any:
         """Under a power limit, tiles that move more bytes lower the clock. A GPU's libraries do not allow for that."""
         product, steps = self.product, self.programs * self.steps
         if self.chip.has_warps:
             return 0
         return self.costs.throttling_ns(
-            self._turns() * self.steps * self.dot_ns,
+            turns * self.steps * self.dot_ns,
             memory_ns,
             product.products,
             product.math,
-            steps * self.step_bytes,
+            steps * self.load_bytes,
             steps * 2 * self.blocks.tile * product.b_count * product.sum_bytes,
         )
 
@@ -189,7 +189,7 @@ class Pipeline:
         memory_ns = np.maximum(memory_ns, memory_ns * (1 - last / self.programs) + tail_ns)
         launch_ns = smooth_max(np.maximum(waiting_ns, working_ns), memory_ns + bare_ns)
         launch_ns *= np.where((stages == 1) & (steps > 1), _UNBUFFERED, 1)
-        return self.costs.launch_ns() + launch_ns + self._reducing_ns() + self._throttling_ns(hbm_ns)
+        return self.costs.launch_ns() + launch_ns + self._reducing_ns() + self._throttling_ns(turns, hbm_ns)
 
     def _reducing_ns(self) -> Any:
         """The partial sums of a split k are read back and added: by one split of each tile, or by a second launch."""

@@ -140,14 +140,11 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
     if not plans:
         return ()
     rows, cols, tile_m, tile_n, block_k = np.array([plan[:5] for plan in plans]).T
-    steps, pass_steps = (
-        np.array([plan.steps(product) for plan in plans]),
-        ceil_div(max(product.k, 1), block_k),
-    )
-    passes, depth = (
-        steps // pass_steps,
-        ceil_div(max(product.k, 1), pass_steps),
-    )  # the mean, as the last is cut short
+    k = max(product.k, 1)
+    steps, slices = np.array([(plan.steps(product), plan.slices(k)) for plan in plans]).T
+    pass_steps = ceil_div(k, block_k)
+    passes = steps // pass_steps
+    depth = ceil_div(k, pass_steps)  # the mean, as the last step is cut short
     left, right = (
         costs.transfer((tile_m, depth), a.strides, a.itemsize),
         costs.transfer((depth, tile_n), b.strides, b.itemsize),
@@ -168,7 +165,6 @@ def ranked_plans(costs: Costs, product: Product) -> tuple[Plan, ...]:
     # The first step and the last overlap little, and all the PEs store at once.
     storing_ns = np.maximum(store.own_ns, rows * cols * np.maximum(store.hbm_ns, store.shared_ns))
     ends_ns = costs.launch_ns() + 2 * left.latency_ns + (memory_ns + dot_ns) / 2 + moving_ns + storing_ns
-    slices = np.minimum(np.minimum(pass_steps, tile_m), _MAX_SLICES)
     exposed_ns = np.maximum(storing_ns + slices * (moving_ns - step_ns), 0) / 2
     times_ns = steps * step_ns + ends_ns + (passes - 1) * exposed_ns
     fetching_ns = steps * (rows * left.hbm_ns + cols * right.hbm_ns) + passes * rows * cols * store.hbm_ns

@@ -103,11 +103,10 @@ class Viewable:
             workers: Processes to work in. None is one to a core, if the job is long. They need functions that
                 `pickle` can send, such as `functools.partial(tapein.run, "gemm")`.
         """
-        from .what_if import WhatIf, explore, retime, time_of
+        from .what_if import explore, retime, time_of
 
         time_on = partial(time_of, run_again) if run_again else partial(retime, self._launches())
-        tuned_on, run = partial(time_of, run_tuned) if run_tuned else None, run_of(self)
+        run = run_of(self)
         several_chips = any(x.system_chips > 1 for x in run.launches)
         uses_host = bool(run.statistics.busy_ns.get("host"))
-        baseline_ns, changes, better = explore(run.chip, time_on, several_chips, uses_host, tuned_on, workers)
-        return WhatIf(baseline_ns, bool(run_again), changes, better)
+        return explore(run.chip, time_on, several_chips, uses_host, bool(run_again), run_tuned, workers)

@@ -5,6 +5,7 @@ import io
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from hw_models.chip import Chip
@@ -110,38 +111,39 @@ def explore(
     time_on: Timer,
     several_chips: bool,
     uses_host: bool,
-    tuned_on: Timer | None,
+    chooses_tiles: bool,
+    run_tuned: RunAgain | None,
     workers: int | None,
-) -> tuple[float, list[Change], BetterMapping | None]:
+) -> WhatIf:
     """The unchanged chip is timed in the same way as the others, so that only the change tells them apart."""
     began = time.perf_counter()
     baseline_ns, settings = _quietly(time_on, chip), Hardware(chip).improvements(several_chips)
     if not baseline_ns:
-        return baseline_ns, [], None
+        return WhatIf(baseline_ns, chooses_tiles, [])
     if workers is None:
         is_worth_it = time.perf_counter() - began > _WORKER_START_S / 2 and core_count() > 1
         workers = min(core_count(), _MAX_WORKERS) * is_worth_it
     if not uses_host:
         settings.pop(HostLink.label, None)
     # The tuned run takes longest, so it starts first.
-    tasks: list[_Task] = [(tuned_on, chip, {})] if tuned_on else []
+    tasks: list[_Task] = [(partial(time_of, run_tuned), chip, {})] if run_tuned else []
     tasks += [(time_on, chip, overrides) for overrides in settings.values()]
     found = {}
     with contextlib.closing(Pool(workers, _outcome, _died)) as pool:
-        for position, outcome in pool.run(tasks) if workers else enumerate(map(_outcome, tasks)):
+        for position, outcome in pool.run(tasks):
             found[position] = outcome
             report_progress("what if", len(found), len(tasks) + 1)
     changes = [
         Change(name, overrides, error=x)
         if isinstance(x := found[position], str)
         else Change(name, overrides, x, baseline_ns / (x or baseline_ns))
-        for position, (name, overrides) in enumerate(settings.items(), bool(tuned_on))
+        for position, (name, overrides) in enumerate(settings.items(), bool(run_tuned))
     ]
     # A job that cannot be tuned has no better mapping to offer.
-    tuned_ns = found[0] if tuned_on and isinstance(found[0], float) else 0.0
+    tuned_ns = found[0] if run_tuned and isinstance(found[0], float) else 0.0
     is_better = 0 < tuned_ns * _MIN_MAPPING_SPEEDUP < baseline_ns
     better = BetterMapping("--tune", tuned_ns, baseline_ns / tuned_ns) if is_better else None
-    return baseline_ns, sorted(changes, key=lambda x: -(x.speedup or 0)), better
+    return WhatIf(baseline_ns, chooses_tiles, sorted(changes, key=lambda x: -(x.speedup or 0)), better)
 
 
 def time_of(run_again: RunAgain, chip: Chip) -> float:
